@@ -1,0 +1,1 @@
+"""Where nestguard's files are, and what they may say."""

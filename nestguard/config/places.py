@@ -1,0 +1,61 @@
+"""The folders that nestguard uses."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import click
+
+
+def state_home() -> str:
+    """Holds the ledger and each run's files."""
+    if chosen := os.environ.get("NESTGUARD_HOME"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    if sys.platform == "darwin":
+        return click.get_app_dir("nestguard")
+    states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.join(states, "nestguard")
+
+
+def user_config_file() -> str:
+    return os.path.join(click.get_app_dir("nestguard"), "nestguard.toml")
+
+
+def run_folder(home: str, run_id: str) -> str:
+    return os.path.join(home, "runs", run_id)
+
+
+def log_file(home: str, run_id: str) -> str:
+    """JSON Lines of `at`, `kind` and `data`; `supervisor/runlog.py` lists the kinds."""
+    return os.path.join(run_folder(home, run_id), "log.jsonl")
+
+
+def answer_file(home: str, run_id: str) -> str:
+    return os.path.join(run_folder(home, run_id), "answer.txt")
+
+
+def make_private_folder(path: str) -> str:
+    """Like `mkdir -p`, with mode 0700 for every folder that it makes."""
+    if not os.path.isdir(path):
+        make_private_folder(os.path.dirname(path) or ".")
+        os.makedirs(path, 0o700, exist_ok=True)
+    return path
+
+
+def private(path: str, flags: int) -> int:
+    """An `opener` for `open()` that creates files with mode 0600."""
+    return os.open(path, flags, 0o600)
+
+
+def write_atomically(path: str, data: bytes, mode: int = 0o600) -> None:
+    """Readers see the old content or the new, never a part."""
+    draft = os.path.join(os.path.dirname(path), f".{os.urandom(6).hex()}.draft")
+    file = os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+    try:
+        with file:
+            file.write(data)
+        os.replace(draft, path)
+    except BaseException:
+        os.unlink(draft)
+        raise

@@ -1,0 +1,149 @@
+"""Every key of `nestguard.toml`, with its type and default.
+
+These are plain dataclasses, so that a run can use them without importing pydantic.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from nestguard.policy import rules, units
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.units import MICRO
+
+MAX_DEPTH = 5
+
+
+class Parsed:
+    """Has pydantic validate a field with one of our own parsers."""
+
+    def __init__(self, parser: Callable[..., object], **options: object) -> None:
+        self._parse = functools.partial(parser, **options)
+
+    def __get_pydantic_core_schema__(self, source: object, handler: object) -> Any:
+        from pydantic_core import core_schema
+
+        return core_schema.no_info_plain_validator_function(self._parse)
+
+
+def _strings(value: object) -> list[str]:
+    values: list[Any] = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) for each in values):
+        raise ValueError("write a string, or a list of strings")
+    return values
+
+
+def _tool_rules(value: object, deny: bool = False) -> list[str]:
+    try:
+        return rules.parse(_strings(value), deny=deny)
+    except WrongCall as wrong:
+        raise ValueError(str(wrong)) from None
+
+
+def _caps(value: object) -> list[int]:
+    amounts = value if isinstance(value, list) else [value]
+    if not amounts:
+        raise ValueError("give at least one amount, such as [3, 1, 0.5]")
+    return [units.parse_usd(amount) for amount in amounts]
+
+
+def _choice(value: object, among: tuple[str, ...]) -> str:
+    choice = str(value).strip().lower()
+    if choice not in among:
+        from difflib import get_close_matches
+
+        nearest = "".join(f"; did you mean {c}?" for c in get_close_matches(choice, among, 1))
+        raise ValueError(f"{value!r} is not one of {', '.join(among)}{nearest}")
+    return choice
+
+
+Usd = Annotated[int, Parsed(units.parse_usd)]
+UsdOrZero = Annotated[int, Parsed(units.parse_usd, zero=True)]
+Seconds = Annotated[float, Parsed(units.parse_seconds)]
+Count = Annotated[int, Parsed(units.parse_count)]
+Level = Annotated[int, Parsed(units.parse_count, most=MAX_DEPTH)]
+Label = Annotated[str, Parsed(units.parse_label)]
+Strings = Annotated[list[str], Parsed(_strings)]
+AllowRules = Annotated[list[str], Parsed(_tool_rules)]
+DenyRules = Annotated[list[str], Parsed(_tool_rules, deny=True)]
+Effort = Annotated[str, Parsed(_choice, among=("low", "medium", "high", "xhigh", "max"))]
+Billing = Annotated[str, Parsed(_choice, among=("subscription", "api", "cloud"))]
+When = Annotated[Literal["failure", "always"], Parsed(_choice, among=("failure", "always"))]
+
+
+class Table:
+    __pydantic_config__: Any = {"extra": "forbid"}  # noqa: RUF012
+
+
+@dataclass(repr=False, eq=False)
+class Limits(Table):
+    max_depth: Level = 3
+    level_usd: Annotated[list[int], Parsed(_caps)] = field(
+        default_factory=lambda: [3 * MICRO, MICRO, MICRO // 2]
+    )
+    tree_usd: Usd | None = None
+    min_usd: UsdOrZero = 3 * MICRO // 10
+    daily_usd: UsdOrZero = 100 * MICRO
+    monthly_usd: UsdOrZero | None = None
+    max_parallel: Count = 8
+    max_runs: Count = 100
+    timeout: Seconds = 3600
+    start_timeout: Seconds = 30
+    stall_timeout: Seconds = 600
+    linger_timeout: Seconds = 5
+    subagent_depth: Annotated[int, Parsed(units.parse_count, least=0, most=MAX_DEPTH)] = 1
+    subagent_parallel: Count = 5
+    deny: DenyRules = field(default_factory=lambda: list(rules.FORCE_PUSH))
+    verify_from_level: Level | None = None
+
+
+@dataclass(repr=False, eq=False)
+class Model(Table):
+    model: str | None = None
+    fallback_model: str | None = None
+    effort: Effort | None = None
+
+
+@dataclass(repr=False, eq=False)
+class Notify(Table):
+    urls: Strings = field(default_factory=list)
+    command: str | list[str] | None = None
+    on: When = "failure"
+
+
+@dataclass(repr=False, eq=False)
+class Defaults(Model):
+    """Keys that stand at the top of the file, or in a job's table."""
+
+    claude: str | None = None
+    billing: Billing | None = None
+    token_command: str | list[str] | None = None
+    wait_for_reset: bool = False
+    notify: Notify | None = None
+
+
+@dataclass(repr=False, eq=False)
+class Job(Defaults):
+    schedule: str | None = None
+    prompt: str | None = None
+    prompt_file: str | None = None
+    command: str | list[str] | None = None
+    cwd: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    claude_args: list[str] = field(default_factory=list)
+    allowed_tools: AllowRules | None = None
+    delegate_tools: AllowRules = field(default_factory=list)
+    protect: Strings = field(default_factory=list)
+    max_budget_usd: Usd | None = None
+    verify: str | None = None
+    status_file: str | None = None
+    require_status: bool = False
+    optional: bool = False
+
+
+def argv_of(command: str | list[str]) -> list[str]:
+    """A command is a shell line, or a program with its arguments."""
+    return ["/bin/sh", "-c", command] if isinstance(command, str) else command

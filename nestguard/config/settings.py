@@ -1,0 +1,164 @@
+"""The settings of a tree: the user's file and the project's, merged, and free of secrets."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from nestguard import __version__
+from nestguard.config import places
+from nestguard.config.schema import Job, Limits
+from nestguard.config.text import parse_toml, read_text
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.rules import FORCE_PUSH
+from nestguard.policy.units import parse_label
+
+FILE_NAME = "nestguard.toml"
+# These stay in their files. The stored form says only that they are set.
+SECRET_KEYS = ("env", "notify", "token_command")
+CALENDAR_CAPS = ("daily_usd", "monthly_usd")
+_LIMIT_KEYS = {each.name for each in dataclasses.fields(Limits)}
+_JOB_KEYS = {each.name for each in dataclasses.fields(Job)} - set(SECRET_KEYS)
+
+
+class Settings:
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+        self.limits = Limits(**values["limits"])
+
+    @property
+    def files(self) -> list[str]:
+        """The user's file, then the project's, where they exist."""
+        return list(self.values["files"])
+
+    @property
+    def job_names(self) -> list[str]:
+        return list(self.values["jobs"])
+
+    def stated(self, label: str) -> Mapping[str, Any]:
+        """What the label's own table says, with the `file` that it stands in."""
+        table: Mapping[str, Any] = self.values["jobs"].get(label, {})
+        return table
+
+    def job(self, label: str, level: int = 1) -> Job:
+        """The settings for a label, without its secrets."""
+        merged = {**self.values, **self.values["levels"].get(str(level), {}), **self.stated(label)}
+        return Job(**{key: value for key, value in merged.items() if key in _JOB_KEYS})
+
+    def for_tree(self, root_label: str) -> Settings:
+        """With the limits of the root's job in force. Its calendar caps stay its own."""
+        own = {
+            key: value
+            for key, value in self.stated(root_label).items()
+            if key in _LIMIT_KEYS and key not in (*CALENDAR_CAPS, "deny")
+        }
+        return Settings({**self.values, "limits": {**self.values["limits"], **own}})
+
+    def sets(self, key: str, label: str) -> bool:
+        return key in self.values or key in self.stated(label)
+
+    @property
+    def has_secrets(self) -> bool:
+        tables = (self.values, *self.values["jobs"].values())
+        return any(key in table for table in tables for key in SECRET_KEYS)
+
+    def secret(self, key: str, label: str) -> Any:
+        """One of SECRET_KEYS for a label, read from the files now; None where it is not set."""
+        if not self.sets(key, label):
+            return None
+        return secret_of(self.read_secrets(), key, label)
+
+    def read_secrets(self) -> dict[str, dict[str, Any]]:
+        """SECRET_KEYS by label. The label "" stands for the top of the file."""
+        secrets: dict[str, dict[str, Any]] = {}
+        for path in self.files:
+            raw = parse_toml(read_text(path), path)
+            jobs = {parse_label(name): table for name, table in raw.get("jobs", {}).items()}
+            for label, table in {"": raw, **jobs}.items():
+                secrets.setdefault(label, {}).update(
+                    (key, table[key]) for key in SECRET_KEYS if key in table
+                )
+        return secrets
+
+
+def secret_of(secrets: Mapping[str, Mapping[str, Any]], key: str, label: str) -> Any:
+    """A job's value, else the file's. Tables are merged key by key."""
+    general, own = secrets.get("", {}).get(key), secrets.get(label, {}).get(key)
+    if isinstance(general, dict) and isinstance(own, dict):
+        return {**general, **own}
+    return general if own is None else own
+
+
+def find_files(cwd: str) -> tuple[list[str], list[str]]:
+    """The configuration files in force, weakest first, and notices about any passed over."""
+    files = [path for path in [places.user_config_file()] if os.path.exists(path)]
+    if chosen := os.environ.get("NESTGUARD_CONFIG"):
+        path = os.path.abspath(os.path.expanduser(chosen))
+        if not os.path.exists(path):
+            raise WrongCall(f"NESTGUARD_CONFIG names {path}, which does not exist; correct it")
+        return list(dict.fromkeys([*files, path])), []
+    notices: list[str] = []
+    folder, previous = cwd, None
+    while folder != previous:
+        path = os.path.join(folder, FILE_NAME)
+        if os.path.exists(path):
+            if os.stat(path).st_uid == os.getuid():
+                return list(dict.fromkeys([*files, path])), notices
+            notices.append(f"ignored {path}: another user owns it (NESTGUARD_CONFIG can name it)")
+        folder, previous = os.path.dirname(folder), folder
+    return files, notices
+
+
+def load(cwd: str | None = None) -> Settings:
+    """The settings for a root run in `cwd`."""
+    return load_files(find_files(cwd or os.getcwd())[0])
+
+
+def load_files(files: list[str]) -> Settings:
+    merged: dict[str, Any] = {"files": files, "limits": {}, "levels": {}, "jobs": {}}
+    for path in files:
+        values = _validated(path)
+        _hold_user_limits(values.get("limits", {}), merged["limits"])
+        merged = _merge(merged, values)
+    # Rules add to the force-push rules. Only an empty list lifts those.
+    if deny := merged["limits"].get("deny"):
+        merged["limits"]["deny"] = list(dict.fromkeys([*FORCE_PUSH, *deny]))
+    return Settings(merged)
+
+
+def _hold_user_limits(project: dict[str, Any], user: Mapping[str, Any]) -> None:
+    for key in CALENDAR_CAPS:
+        if key in project and key in user:
+            project[key] = min(project[key], user[key])
+    if "deny" in project:
+        project["deny"] = [*user.get("deny", ()), *project["deny"]]
+
+
+def _merge(weak: Any, strong: Any) -> Any:
+    if isinstance(weak, dict) and isinstance(strong, dict):
+        return {**weak, **{key: _merge(weak.get(key), value) for key, value in strong.items()}}
+    return strong
+
+
+def _validated(path: str) -> dict[str, Any]:
+    """A file's values, cached by its content, since pydantic takes as long to load as `claude`."""
+    text = read_text(path)
+    digest = hashlib.sha256(ascii((__version__, path, os.path.expanduser("~"), text)).encode())
+    cached = os.path.join(places.state_home(), "cache", f"{digest.hexdigest()[:32]}.json")
+    with contextlib.suppress(OSError, ValueError), open(cached, "rb") as file:
+        return dict(json.load(file))
+
+    from nestguard.config.validation import stated_values
+
+    values = stated_values(text, path)
+    for table in (values, *values.get("jobs", {}).values()):
+        table.update((key, True) for key in SECRET_KEYS if key in table)
+    with contextlib.suppress(OSError):
+        places.make_private_folder(os.path.dirname(cached))
+        places.write_atomically(cached, json.dumps(values).encode())
+    return values

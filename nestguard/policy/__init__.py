@@ -1,0 +1,1 @@
+"""Pure rules: limits, money, tool rules, schedules and outcomes. No I/O."""

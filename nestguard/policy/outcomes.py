@@ -1,0 +1,143 @@
+"""How a run can end, and how its parts and its children add up to one verdict."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+MAX_REASON_CHARS = 600
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    PARTIAL = "partial"
+    FAILED = "failed"
+    REFUSED = "refused"
+
+
+class Cause(StrEnum):
+    """Why a run was not OK. The values are stored in the ledger."""
+
+    NONE = ""
+    CLAUDE = "claude"
+    COMMAND = "command"
+    STATUS = "status"
+    VERIFY = "verify"
+    PROTECT = "protect"
+    CHILD = "child"
+    ORPHANED = "orphaned"
+    TURNS = "turns"
+    MONEY = "money"
+    DEPTH = "depth"
+    RUNS = "runs"
+    PAUSE = "pause"
+    OVERLAP = "overlap"
+    UNGUARDED = "unguarded"
+    LEDGER = "ledger"
+    CALL = "call"
+    TOOLS = "tools"
+    API = "api"
+    USAGE_LIMIT = "usage_limit"
+    LOGIN = "login"
+    TIMEOUT = "timeout"
+    NOT_EXECUTABLE = "not_executable"
+    NOT_FOUND = "not_found"
+    SIGNAL = "signal"
+
+
+_CODE_OF_CAUSE = {
+    Cause.CALL: 2,
+    Cause.API: 69,
+    Cause.USAGE_LIMIT: 69,
+    Cause.TOOLS: 77,
+    Cause.LOGIN: 78,
+    Cause.TIMEOUT: 124,
+    Cause.NOT_EXECUTABLE: 126,
+    Cause.NOT_FOUND: 127,
+}
+_CODE_OF_OUTCOME = {Outcome.OK: 0, Outcome.FAILED: 1, Outcome.PARTIAL: 3, Outcome.REFUSED: 75}
+_SEVERITY = {Outcome.OK: 0, Outcome.PARTIAL: 1, Outcome.REFUSED: 2, Outcome.FAILED: 3}
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def one_line(text: str, limit: int = MAX_REASON_CHARS) -> str:
+    """Text that cannot break a verdict's line or steer a terminal."""
+    line = " ".join(_CONTROLS.sub(" ", text[: limit * 8]).split())
+    return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    code: int
+    cause: Cause
+    reason: str
+    # The `label@Ln` of each descendant on the way to the cause, and the id of the last.
+    below: tuple[str, ...] = ()
+    origin: str = ""
+
+    @classmethod
+    def of(cls, outcome: Outcome, cause: Cause, reason: str, code: int | None = None) -> Verdict:
+        if code is None:
+            code = _CODE_OF_CAUSE.get(cause, _CODE_OF_OUTCOME[outcome])
+        return cls(outcome, code, cause, one_line(reason))
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome is Outcome.OK
+
+    def line(self, key: str) -> str:
+        """E.g. `dept@L1 > worker@L2: FAILED: 3 tests`, for the run named `key`."""
+        reason = f": {self.reason}" if self.reason else ""
+        return f"{' > '.join((key, *self.below))}: {self.outcome.upper()}{reason}"
+
+
+OK = Verdict.of(Outcome.OK, Cause.NONE, "")
+
+
+def failed(cause: Cause, reason: str, code: int | None = None) -> Verdict:
+    return Verdict.of(Outcome.FAILED, cause, reason, code)
+
+
+def partial(cause: Cause, reason: str) -> Verdict:
+    return Verdict.of(Outcome.PARTIAL, cause, reason)
+
+
+def signalled(number: int, reason: str) -> Verdict:
+    return failed(Cause.SIGNAL, reason, 128 + number)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """The gravest verdict; of equals, the first."""
+    return max(verdicts, key=lambda verdict: _SEVERITY[verdict.outcome], default=OK)
+
+
+class Refusal(Exception):
+    """Nothing was started. The message names the cause and the mend."""
+
+    def __init__(self, cause: Cause, message: str) -> None:
+        super().__init__(message)
+        self.verdict = Verdict.of(Outcome.REFUSED, cause, message)
+
+
+class WrongCall(Refusal):
+    """A wrong call or configuration: exit 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Cause.CALL, message)
+
+
+_CLAIM = re.compile(r"\s*(ok|partial|failed)(?![a-z0-9_])[\s:,.\-]*(.*)", re.I | re.S | re.A)
+
+
+def parse_status(text: str) -> Verdict:
+    """What a STATUS file claims."""
+    claim = _CLAIM.match(text)
+    if claim is None:
+        found = f"says {one_line(text, 60)!r}" if text.strip() else "is empty"
+        return failed(Cause.STATUS, f"STATUS must start with OK, PARTIAL or FAILED, but {found}")
+    outcome = Outcome(claim[1].lower())
+    if outcome is Outcome.OK:
+        return OK
+    return Verdict.of(outcome, Cause.STATUS, claim[2].strip() or "its STATUS gives no reason")

@@ -1,0 +1,160 @@
+"""Claude Code's tool rules, such as `Bash(git *)`: reading them, and comparing them."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.patterns import command_covers, path_covers
+
+MAX_RULES = 2000
+MAX_RULE_CHARS = 1000
+
+_KNOWN = {
+    name.lower(): name
+    for name in (
+        *("Agent", "Bash", "Edit", "Glob", "Grep", "Monitor", "NotebookEdit", "Read", "Skill"),
+        *("Task", "TodoWrite", "ToolSearch", "WebFetch", "WebSearch", "Write"),
+    )
+}
+_PATH_TOOLS = ("Read", "Edit")
+# Claude Code checks paths against Read and Edit rules only.
+_PATH_RULE_OF = {"Write": "Edit", "NotebookEdit": "Edit", "Glob": "Read", "Grep": "Read"}
+_RULE = re.compile(r"([A-Za-z][\w*-]*)(?:\((.*)\))?", re.S | re.A)
+
+FORCE_PUSH = [
+    f"Bash({push} {force}*)"
+    for push in ("git push*", "git -* push*")
+    for force in ("--force", "-f", "-uf", "+", "--mirror")
+]
+
+
+class Rule(NamedTuple):
+    tool: str
+    spec: str | None = None
+
+    @classmethod
+    def of(cls, text: str) -> Rule:
+        tool, bracket, spec = text.partition("(")
+        return cls(tool, spec.removesuffix(")") if bracket else None)
+
+    def __str__(self) -> str:
+        return self.tool if self.spec is None else f"{self.tool}({self.spec})"
+
+
+def split(text: str) -> list[str]:
+    """Cut a list at commas and white space outside brackets."""
+    rules, start, depth = [], 0, 0
+    for at, char in enumerate(text + " "):
+        depth = max(0, depth + (char == "(") - (char == ")"))
+        if at == len(text) or (not depth and (char == "," or char.isspace())):
+            rules.append(text[start:at])
+            start = at + 1
+    return [rule for rule in rules if rule]
+
+
+def parse(values: str | Iterable[str], *, deny: bool = False) -> list[str]:
+    """Rules in one spelling. Refuses those that do not mean what they seem to."""
+    rules: list[str] = []
+    for value in [values] if isinstance(values, str) else values:
+        for text in split(value):
+            if text.startswith("(") and rules:
+                raise WrongCall(
+                    f"the space in '{rules[-1]} {text}' makes it mean all of {rules[-1]}; "
+                    f"write {rules[-1]}{text}"
+                )
+            rules.append(str(_checked(text, deny)))
+    if len(rules) > MAX_RULES:
+        raise WrongCall(f"a tool list has at most {MAX_RULES} rules; use wildcards")
+    return list(dict.fromkeys(rules))
+
+
+def _checked(text: str, deny: bool) -> Rule:
+    if len(text) > MAX_RULE_CHARS:
+        raise WrongCall(f"a tool rule has at most {MAX_RULE_CHARS} characters; use a wildcard")
+    match = _RULE.fullmatch(text)
+    if match is None or not text.replace("\u3000", " ").isprintable():
+        raise WrongCall(f'{text!r} is no tool rule; write a list such as "Read,Bash(git *)"')
+    tool, spec = match.groups()
+    if (known := _KNOWN.get(tool.lower(), tool)) != tool:
+        raise WrongCall(f"{text} names no tool; write {Rule(known, spec)}")
+    tool = "Agent" if tool == "Task" else tool
+    if tool.startswith("mcp__"):
+        server = tool.split("__")[1]
+        if spec is not None or not server or ("*" in server and not deny):
+            raise WrongCall(f"{text} means nothing; write mcp__SERVER or mcp__SERVER__TOOL")
+        return Rule(tool.removesuffix("__*") if server != "*" else tool)
+    if "*" in tool and not deny:
+        raise WrongCall(f"{text} allows nothing; name each tool")
+    if spec is None or spec == "*":
+        return Rule(tool)
+    if spec.strip() in ("", ":*"):
+        raise WrongCall(
+            f"{text} means all of {tool} or none of it; write {tool}, or e.g. Bash(git *)"
+        )
+    if "(" in spec or ")" in spec:
+        raise WrongCall(f"the inner brackets in {text} end the rule early; write * in their place")
+    if tool in _PATH_RULE_OF:
+        raise WrongCall(f"{text} has no effect; write {Rule(_PATH_RULE_OF[tool], spec)}")
+    if tool == "Agent" and not deny:
+        raise WrongCall(f"{text} allows every agent; write Agent, and deny the unwanted ones")
+    return Rule(tool, spec)
+
+
+def anchored(rules: Iterable[str], cwd: str, home: str, root: str | None = None) -> list[str]:
+    """The rules with absolute paths. `root` is where a settings file's `/path` starts."""
+    return [str(_anchored(Rule.of(rule), cwd, home, root or cwd)) for rule in rules]
+
+
+def _anchored(rule: Rule, cwd: str, home: str, root: str) -> Rule:
+    if rule.tool not in _PATH_TOOLS or rule.spec is None:
+        return rule
+    starts = {"//": "/", "~/": home, "/": root, "./": cwd, "": cwd}
+    prefix = next(filter(rule.spec.startswith, starts))
+    pattern = rule.spec.removeprefix(prefix)
+    if not prefix and "/" not in pattern.rstrip("/") and pattern not in ("**", ".", ".."):
+        pattern = f"**/{pattern}"
+    return path_rule(rule.tool, starts[prefix], pattern)
+
+
+def path_rule(tool: str, folder: str, pattern: str = "") -> Rule:
+    """A rule for `pattern` inside `folder`, whose own name is taken literally."""
+    # Brackets would end the rule or start a character class; `?` stands in for them.
+    literal = re.sub(r"[()\[\]*\\]", "?", folder)
+    return Rule(tool, "//" + posixpath.normpath(posixpath.join(literal, pattern)).lstrip("/"))
+
+
+def covers(wide: Rule, narrow: Rule) -> bool:
+    """Whether `wide` allows everything that `narrow` does."""
+    if wide == narrow:
+        return True
+    if wide.tool.startswith("mcp__"):
+        whole_server = wide.tool.count("__") == 1
+        return command_covers(wide.tool + "__*" * whole_server, narrow.tool)
+    if narrow.tool in ("Glob", "Grep") and wide == Rule("Read"):
+        return True
+    if wide.tool != narrow.tool:
+        return False
+    if wide.spec is None or narrow.spec is None:
+        return wide.spec is None
+    if wide.tool in _PATH_TOOLS:
+        return path_covers(wide.spec, narrow.spec)
+    return command_covers(wide.spec, narrow.spec)
+
+
+def within(rule: str | Rule, ceiling: Sequence[str] | None) -> bool:
+    narrow = Rule.of(rule) if isinstance(rule, str) else rule
+    return ceiling is None or any(covers(Rule.of(wide), narrow) for wide in ceiling)
+
+
+def offered(rules: Iterable[str]) -> list[str]:
+    """The built-in tools that a model needs in order to use these rules."""
+    tools = set()
+    for rule in map(Rule.of, rules):
+        tools.add(rule.tool)
+        if rule.tool == "Edit" and rule.spec is not None:
+            tools.add("Write")
+    return sorted(tool for tool in tools if not tool.startswith("mcp__"))

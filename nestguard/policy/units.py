@@ -1,0 +1,89 @@
+"""Amounts, durations, counts and labels as people type them. Money is integer micro-dollars."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+MICRO = 1_000_000
+MAX_USD = 1_000_000
+MAX_SECONDS = 14 * 86_400
+MAX_LABEL_CHARS = 100
+
+_SECONDS_PER = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+_SPAN = re.compile(
+    r"(\d+(?:\.\d+)?|\.\d+)\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
+)
+
+
+def _number(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return float("nan")
+
+
+def parse_usd(value: object, *, zero: bool = False) -> int:
+    """Micro-dollars from `1.5`, `"1.50"` or `"$1.50"`."""
+    dollars = _number(str(value).strip().removeprefix("$"))
+    if not 0 <= dollars <= MAX_USD or (dollars == 0 and not zero):
+        floor = "from 0" if zero else "above 0"
+        raise ValueError(f"{value!r} is not an amount in dollars {floor} and up to {MAX_USD:,}")
+    return max(to_micro(dollars), 1 if dollars else 0)
+
+
+def to_micro(dollars: float) -> int:
+    return round(dollars * MICRO)
+
+
+def to_usd(micro: int) -> float:
+    return micro / MICRO
+
+
+def format_usd(micro: int) -> str:
+    """`$1.50`, with more places where cents would hide part of the amount."""
+    whole, fraction = divmod(abs(micro), MICRO)
+    if micro and abs(micro) < 100:
+        places = f"{fraction:06d}"
+    else:
+        whole, fraction = divmod((abs(micro) + 50) // 100, 10_000)
+        places = f"{fraction:04d}"
+    return f"{'-' * (micro < 0)}${whole:,}.{places.rstrip('0').ljust(2, '0')}"
+
+
+def parse_seconds(value: object) -> float:
+    """Seconds from `90`, `"90s"`, `"10m"` or `"1h30m"`."""
+    text = str(value).strip().lower()
+    seconds = _number(text)
+    if len(text) < 40 and (spans := _SPAN.findall(text)) and not _SPAN.sub("", text):
+        seconds = sum(float(n) * _SECONDS_PER[u if u == "ms" else u[0]] for n, u in spans)
+    if not 0 < seconds <= MAX_SECONDS:
+        raise ValueError(f"{value!r} is not a duration up to 14d, such as 90s, 10m or 1h30m")
+    return seconds
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f}s".replace(".0s", "s")
+    minutes, rest = divmod(round(seconds), 60)
+    parts = zip((*divmod(minutes, 60), rest), "hms", strict=True)
+    return "".join(f"{count}{unit}" for count, unit in parts if count)
+
+
+def parse_count(value: object, least: int = 1, most: int = 1_000_000) -> int:
+    text = str(value).strip()
+    if not (text.isdecimal() and len(text) < 12 and least <= int(text) <= most):
+        raise ValueError(f"{value!r} is not a whole number from {least} to {most:,}")
+    return int(text)
+
+
+def parse_label(value: object) -> str:
+    # macOS hands over Japanese file names decomposed; one label must not become two.
+    label = unicodedata.normalize("NFC", str(value)).strip(" ")
+    if not label.strip():
+        raise ValueError("the label is empty; give a short name such as dept-publishing")
+    if len(label) > MAX_LABEL_CHARS:
+        raise ValueError(f"a label has at most {MAX_LABEL_CHARS} characters; shorten it")
+    if any(c in "@/" or unicodedata.category(c) in ("Cc", "Cs", "Zl", "Zp") for c in label):
+        raise ValueError(f"{label!r} holds '@', '/' or a control character; remove it")
+    return label
