@@ -1,0 +1,1 @@
+"""All knowledge of Claude Code: its arguments, launch flags and stream protocol."""

@@ -1,0 +1,189 @@
+"""Reads a `claude` command line the way `claude` does."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from nestguard.policy.outcomes import Cause, Refusal, WrongCall
+
+
+def _flags(names: str) -> frozenset[str]:
+    return frozenset(f"--{name}" for name in names.split())
+
+
+_SPELLINGS = {
+    "-c": "--continue",
+    "-d": "--debug",
+    "-h": "--help",
+    "-n": "--name",
+    "-p": "--print",
+    "-r": "--resume",
+    "-v": "--version",
+    "-w": "--worktree",
+    "--allowed-tools": "--allowedTools",
+    "--disallowed-tools": "--disallowedTools",
+    "--background": "--bg",
+}
+_SWITCHES = _flags(
+    "allow-account-switch allow-dangerously-skip-permissions ax-screen-reader bare bg brief chrome "
+    "continue dangerously-skip-permissions debug-to-stderr desktop disable-slash-commands "
+    "exclude-dynamic-system-prompt-sections fork-session forward-subagent-text help ide "
+    "include-hook-events include-partial-messages no-chrome no-session-persistence print "
+    "replay-user-messages restricted safe-mode strict-mcp-config tmux verbose version"
+)
+_ONE_VALUE = _flags(
+    "agent agents append-system-prompt append-system-prompt-file autocompact debug-file effort "
+    "environment fallback-model input-format json-schema managed-settings max-budget-usd "
+    "max-thinking-tokens max-turns model name output-format permission-mode "
+    "permission-prompt-tool permission-prompts plugin-dir plugin-dir-no-mcp plugin-url "
+    "project-config-root resume-session-at sdk-url session-id setting-sources settings "
+    "system-prompt system-prompt-file system-prompt-snapshot task-budget thinking thinking-display"
+)
+_OPTIONAL_VALUE = _flags(
+    "cloud debug from-pr prompt-suggestions remote-control resume teleport worktree"
+)
+_MANY_VALUES = _flags("add-dir allowedTools betas channels disallowedTools file mcp-config tools")
+
+_LEAVES_THE_SUPERVISOR = _flags(
+    "bg cloud desktop environment remote-control sdk-url teleport tmux help version"
+)
+_WIDENS = _flags(
+    "allow-dangerously-skip-permissions args-from-env dangerously-skip-permissions "
+    "managed-settings managed-settings-in-initialize permission-prompt-tool"
+)
+_NARROW_MODES = ("default", "manual", "dontAsk", "plan")
+# They load code, or read or write beyond the working folder.
+NEED_ALL_OF_BASH = _flags(
+    "add-dir agents append-system-prompt-file channels chrome debug-file file ide mcp-config "
+    "plugin-dir plugin-dir-no-mcp plugin-url project-config-root settings system-prompt-file "
+    "worktree"
+)
+_RESUMES = _flags("continue resume from-pr")
+_FREE_COMMANDS = {
+    *("accept-program", "auth", "auto-mode", "config", "doctor", "import", "install", "kill"),
+    *("logs", "mcp", "plugin", "plugins", "purge", "rm", "setup-token", "stop", "update"),
+    "upgrade",
+}
+
+
+class Flag(NamedTuple):
+    name: str
+    values: tuple[str, ...] = ()
+
+    def spelled(self) -> list[str]:
+        """In a form that cannot swallow the argument after it."""
+        return [f"{self.name}={value}" for value in self.values] or [self.name]
+
+
+class CommandLine(NamedTuple):
+    flags: list[Flag]
+    words: list[str]
+
+    def has(self, *names: str) -> bool:
+        return any(flag.name in names for flag in self.flags)
+
+    def values(self, name: str) -> list[str]:
+        return [value for flag in self.flags if flag.name == name for value in flag.values]
+
+    def last(self, name: str) -> str | None:
+        return next(reversed(self.values(name)), None)
+
+    @property
+    def prompt(self) -> str | None:
+        return self.words[0] if self.words else None
+
+    @property
+    def output_format(self) -> str:
+        return self.last("--output-format") or "text"
+
+    @property
+    def resumes(self) -> bool:
+        return self.has(*_RESUMES)
+
+    @property
+    def spends_nothing(self) -> bool:
+        """`claude --version`, `claude mcp list` and the like."""
+        command = self.prompt in _FREE_COMMANDS and not self.has("--print")
+        return command or self.has("--help", "--version")
+
+
+def _is_flag(argument: str) -> bool:
+    return argument.startswith("-") and argument != "-"
+
+
+def _expanded(argument: str) -> Iterator[tuple[str, str | None]]:
+    """The flags in one argument, with any value attached: `--model=x`, `-pc`, `-rID`."""
+    if argument.startswith("--") or argument[:2] not in _SPELLINGS:
+        name, equals, value = argument.partition("=")
+        yield _SPELLINGS.get(name, name), value if equals else None
+        return
+    for at in range(1, len(argument)):
+        name, rest = _SPELLINGS.get(f"-{argument[at]}", f"-{argument[at]}"), argument[at + 1 :]
+        if name not in _SWITCHES:
+            yield name, rest or None
+            return
+        yield name, None
+
+
+def parse(arguments: Sequence[str]) -> CommandLine:
+    """Never fails; `check` says what is wrong with the result."""
+    flags: list[Flag] = []
+    words: list[str] = []
+    guessed: list[int] = []
+    queue = deque(arguments)
+    while queue:
+        argument = queue.popleft()
+        if argument == "--":
+            words += queue
+            break
+        if not _is_flag(argument):
+            words.append(argument)
+            continue
+        for name, attached in _expanded(argument):
+            values = [] if attached is None else [attached]
+            if not values and name not in _SWITCHES:
+                if queue and (name in _ONE_VALUE or not _is_flag(queue[0])):
+                    values.append(queue.popleft())
+                while name in _MANY_VALUES and queue and not _is_flag(queue[0]):
+                    values.append(queue.popleft())
+                if values and name not in _ONE_VALUE | _OPTIONAL_VALUE | _MANY_VALUES:
+                    guessed.append(len(flags))
+            flags.append(Flag(name, tuple(values)))
+    # What follows an unknown flag is its value, unless nothing else could be the prompt.
+    if guessed and not words:
+        name, taken = flags[guessed[-1]]
+        flags[guessed[-1]], words = Flag(name), list(taken)
+    return CommandLine(flags, words)
+
+
+def check(line: CommandLine) -> None:
+    """Refuse what cannot be supervised, or would not do what it seems to."""
+    for name, values in line.flags:
+        if name in _LEAVES_THE_SUPERVISOR:
+            raise WrongCall(f"{name} starts no run that nestguard can supervise; remove it")
+        if name in _WIDENS:
+            raise Refusal(Cause.TOOLS, f"{name} goes round the tool list; use --allowedTools")
+        if not values and name in _ONE_VALUE | _MANY_VALUES:
+            raise WrongCall(f"{name} needs a value")
+        if any("\0" in value for value in values):
+            raise WrongCall(f"the value of {name} holds a NUL character; remove it")
+    for mode in line.values("--permission-mode"):
+        if mode not in _NARROW_MODES:
+            raise Refusal(
+                Cause.TOOLS,
+                f"--permission-mode {mode} goes round the tool list; "
+                "remove it and name the tools in --allowedTools",
+            )
+    if not line.has("--print"):
+        raise WrongCall("an interactive session cannot be supervised; add -p")
+    if line.output_format not in ("text", "json", "stream-json"):
+        raise WrongCall(f"--output-format is text, json or stream-json, not {line.output_format}")
+    if line.last("--input-format") not in (None, "text", "stream-json"):
+        raise WrongCall("--input-format is text or stream-json")
+    if len(line.words) > 1:
+        raise WrongCall(
+            f"{line.words[1]!r} would be ignored; quote the prompt as one argument, "
+            "and join tool rules with commas"
+        )

@@ -1,0 +1,73 @@
+"""What the end of a `claude` process means. Neither its exit code nor its subtype says."""
+
+from __future__ import annotations
+
+import time
+
+from nestguard.claude.login import LOGIN_MEND
+from nestguard.claude.protocol import Event
+from nestguard.claude.transcript import Transcript
+from nestguard.policy.outcomes import OK, Cause, Verdict, failed, partial, signalled
+from nestguard.policy.units import format_usd
+
+_LOGIN_ERRORS = ("authentication_failed", "oauth_org_not_allowed", "cloud_credential_error")
+_OUTAGES = ("billing_error", "overloaded", "rate_limit", "server_error")
+
+
+def out_of_money(spent: int, limit: int) -> Verdict:
+    return partial(Cause.MONEY, f"out of budget: spent {format_usd(spent)} of {format_usd(limit)}")
+
+
+def bad_login(detail: str) -> Verdict:
+    return failed(Cause.LOGIN, f"not logged in ({detail}); {LOGIN_MEND}")
+
+
+def usage_limit_text(resets_at: float | None) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(resets_at))
+    return "the usage limit is reached" + (f"; it resets at {when}" if resets_at else "")
+
+
+def judge(seen: Transcript, code: int, last_stderr: str, cap: int, wants_schema: bool) -> Verdict:
+    result = seen.first_error or seen.result
+    if result is None or seen.in_turn:
+        detail = f": {last_stderr}" if last_stderr else ""
+        if code < 0 or code > 128:
+            number = abs(code) % 128
+            return signalled(number, f"claude was ended by signal {number}{detail}")
+        return failed(Cause.CLAUDE, f"claude exited with {code} and no result{detail}")
+    if result.get("is_error") or result.get("subtype") != "success":
+        return _error(result, seen, cap)
+    if not seen.has_cost or not isinstance(result.get("result"), str):
+        return failed(Cause.CLAUDE, "claude's result is unreadable: it lacks the text or the cost")
+    if seen.meter.spent >= cap:
+        # A background subagent that crosses the cap is killed under a successful result.
+        return out_of_money(seen.meter.spent, cap)
+    ending = result.get("prompt_ending")
+    blocked = isinstance(ending, dict) and ending.get("kind") == "blocked_by_hook"
+    if blocked or result.get("terminal_reason") == "hook_stopped":
+        return failed(Cause.CLAUDE, f"a hook stopped the run. {result['result']}")
+    if code != 0:
+        return failed(Cause.CLAUDE, f"claude exited with {code}: {last_stderr or result['result']}")
+    if wants_schema and "structured_output" not in result:
+        return failed(Cause.CLAUDE, "the model gave no structured output for --json-schema")
+    return OK
+
+
+def _error(result: Event, seen: Transcript, cap: int) -> Verdict:
+    errors = result.get("errors")
+    listed = "; ".join(map(str, errors)) if isinstance(errors, list) else ""
+    text = str(result.get("result") or listed or result.get("subtype"))
+    status = result.get("api_error_status")
+    if result.get("subtype") == "error_max_budget_usd":
+        return out_of_money(seen.meter.spent, cap)
+    if result.get("subtype") == "error_max_turns":
+        return partial(Cause.TURNS, text)
+    if seen.limit_reached:
+        return failed(Cause.USAGE_LIMIT, usage_limit_text(seen.limit_resets_at))
+    if status == 401 or seen.error_kind in _LOGIN_ERRORS:
+        return bad_login(text)
+    unreachable = status is None and text.startswith("API Error") and "onnect" in text
+    overloaded = isinstance(status, int) and (status >= 500 or status in (408, 429))
+    if unreachable or overloaded or seen.error_kind in _OUTAGES:
+        return failed(Cause.API, text)
+    return failed(Cause.CLAUDE, text)

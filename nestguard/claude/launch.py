@@ -1,0 +1,152 @@
+"""The flags and variables that make a tool list a ceiling."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nestguard.claude.arguments import CommandLine, Flag
+from nestguard.claude.program import badge
+from nestguard.config.schema import Limits, Model
+from nestguard.policy import rules
+from nestguard.policy.rules import Rule
+from nestguard.policy.units import to_usd
+
+STATUS_RULE = "Bash(nestguard status *)"
+# Makes any `claude` that no supervisor started fail to reach the API, even with `--bare`.
+TRAP_VARIABLE, TRAP = "ANTHROPIC_UNIX_SOCKET", "/dev/null/start-claude-through-nestguard"
+
+# Fixed text, so that all runs share one cached prompt prefix.
+BRIEFING = (
+    "You run under nestguard. Report how your task ended with "
+    '`nestguard status ok|partial|failed "reason"`, and never report ok for unfinished work. '
+    "Where your tools allow it, delegate with "
+    '`nestguard run --label NAME -- -p "task" --allowedTools "TOOLS"`, without a Bash timeout. '
+    "A child's failure counts as yours unless a retry with the --task ID that it prints succeeds. "
+    "When a call is refused, do what the refusal says."
+)
+_STATUS_BY_FILE = "Before you finish, write OK, PARTIAL or FAILED, then the reason, to {}."
+_STATUS_BY_COMMAND = "Your run fails unless you report with `nestguard status` before you finish."
+
+_REPLACED = {
+    *("--allowedTools", "--append-system-prompt", "--disallowedTools", "--effort"),
+    *("--fallback-model", "--include-partial-messages", "--input-format", "--max-budget-usd"),
+    *("--model", "--output-format", "--permission-mode", "--print", "--tools", "--verbose"),
+}
+
+
+class Launch(NamedTuple):
+    """What a run asks of `claude`. Paths in rules are absolute."""
+
+    program: str
+    line: CommandLine
+    cwd: str
+    tools: list[str]
+    allow: list[str]
+    deny: list[str]
+    model: Model
+    # Set when the run must leave a STATUS.
+    required_status_file: str | None = None
+
+    # The rest is learnt from the owner's settings; see `ceiling.py`.
+    ask: Sequence[str] = []
+    only_listed_servers: bool = True
+    hidden: Sequence[str] = []
+    # Set when the owner's settings files are off: the parts of them to pass back in.
+    carried_settings: Mapping[str, Any] | None = None
+
+    @property
+    def mcp_servers(self) -> list[str]:
+        return sorted({rule.split("__")[1] for rule in self.allow if rule.startswith("mcp__")})
+
+    @property
+    def mode(self) -> str:
+        return "plan" if self.line.last("--permission-mode") == "plan" else "dontAsk"
+
+
+def _relative(rule_list: Sequence[str], cwd: str) -> list[str]:
+    """Paths inside the working folder as `./…`, which no odd folder name can spoil."""
+    inside = f"{rules.path_rule('Read', cwd).spec}/"
+    return [
+        str(Rule(tool, "./" + spec.removeprefix(inside)))
+        if spec and tool in ("Read", "Edit") and spec.startswith(inside)
+        else str(Rule(tool, spec))
+        for tool, spec in map(Rule.of, rule_list)
+    ]
+
+
+def _ceiling_flags(launch: Launch) -> list[Flag]:
+    allow = _relative([*launch.allow, *[STATUS_RULE] * ("Bash" in launch.tools)], launch.cwd)
+    hidden = launch.hidden if launch.mcp_servers else ["mcp__*"]
+    deny = _relative([*launch.deny, *hidden], launch.cwd)
+    settings: dict[str, Any] = {
+        "permissions": {"allow": allow, "deny": deny, "ask": _relative(launch.ask, launch.cwd)},
+        "sandbox": {"autoAllowBashIfSandboxed": False},
+    }
+    flags = [] if launch.mcp_servers else [Flag("--strict-mcp-config")]
+    if launch.carried_settings is not None:
+        # Skills can grant tools unless managed rules are in force.
+        flags += [Flag("--disable-slash-commands"), Flag("--add-dir", (launch.cwd,))]
+        return [*flags, Flag("--setting-sources", ("",)), Flag("--settings", (_json(settings),))]
+    settings["allowManagedPermissionRulesOnly"] = True
+    if launch.only_listed_servers:
+        settings["allowManagedMcpServersOnly"] = True
+        settings["allowedMcpServers"] = [{"serverName": name} for name in launch.mcp_servers]
+    return [*flags, Flag("--managed-settings", (_json(settings),))]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def _system_prompt(launch: Launch) -> str:
+    paragraphs = [BRIEFING] if "Bash" in launch.tools else []
+    if launch.required_status_file:
+        by_file = _STATUS_BY_FILE.format(launch.required_status_file)
+        paragraphs.append(_STATUS_BY_COMMAND if "Bash" in launch.tools else by_file)
+    if own := launch.line.last("--append-system-prompt"):
+        paragraphs.append(own)
+    return "\n\n".join(paragraphs)
+
+
+def command(launch: Launch, run_id: str, cap: int) -> list[str]:
+    """The prompt is no part of it: that goes over stdin, once the ceiling is confirmed."""
+    valued = {
+        "--input-format": "stream-json",
+        "--output-format": "stream-json",
+        "--max-budget-usd": f"{to_usd(cap):.6f}".rstrip("0").rstrip("."),
+        "--permission-mode": launch.mode,
+        "--model": launch.model.model,
+        "--fallback-model": launch.model.fallback_model,
+        "--effort": launch.model.effort,
+        "--append-system-prompt": _system_prompt(launch),
+    }
+    flags = [
+        *(flag for flag in launch.line.flags if flag.name not in _REPLACED),
+        Flag("--verbose"),
+        # The deltas tell a long answer from a stalled one.
+        Flag("--include-partial-messages"),
+        Flag("--tools", (",".join(launch.tools),)),
+        *(Flag(name, (value,)) for name, value in valued.items() if value),
+        *_ceiling_flags(launch),
+    ]
+    return [launch.program, "-p", *(word for f in flags for word in f.spelled()), badge(run_id)]
+
+
+def variables(launch: Launch, limits: Limits, seconds_left: float) -> dict[str, str]:
+    """Variables that the owner's settings must not override."""
+    # Whole hours, because the Bash tool's description states the figure and is cached.
+    wait_ms = str((int(seconds_left) // 3600 + 1) * 3_600_000)
+    pinned = {
+        "BASH_DEFAULT_TIMEOUT_MS": wait_ms,
+        "BASH_MAX_TIMEOUT_MS": wait_ms,
+        "CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS": "1",
+        "CLAUDE_CODE_MAX_CONCURRENT_SUBAGENTS": str(limits.subagent_parallel),
+        "CLAUDE_CODE_MAX_SUBAGENT_SPAWN_DEPTH": str(max(1, limits.subagent_depth)),
+        # It would wait out a usage limit, which looks like a hang.
+        "CLAUDE_CODE_RETRY_WATCHDOG": "0",
+    }
+    if launch.carried_settings is not None:
+        pinned["CLAUDE_CODE_ADDITIONAL_DIRECTORIES_CLAUDE_MD"] = "1"
+    return pinned

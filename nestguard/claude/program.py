@@ -1,0 +1,66 @@
+"""Finding the `claude` program, and recognising it among processes."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+
+from nestguard.claude import arguments
+from nestguard.policy.outcomes import Cause, Refusal
+
+# A file of this name marks a folder of nestguard's own shims.
+SHIM_MARK = ".nestguard-shims"
+
+_USUAL_FOLDERS = ("~/.local/bin", "~/.claude/local", "/opt/homebrew/bin", "/usr/local/bin")
+_PROGRAM = re.compile(r"(^|/)claude(\.exe)?$|/claude/versions/[^/]+$|/claude-code/cli\.js$")
+_BADGE = re.compile(r"--disallowedTools=Bash\(nestguard-run (\w+)\)")
+
+
+def _candidates() -> Iterator[str]:
+    for folder in (*os.get_exec_path(), *map(os.path.expanduser, _USUAL_FOLDERS)):
+        if os.path.isabs(folder) and not os.path.exists(os.path.join(folder, SHIM_MARK)):
+            yield os.path.join(folder, "claude")
+
+
+def _runnable(path: str) -> bool:
+    return os.path.isfile(path) and os.access(path, os.X_OK)
+
+
+def locate(pinned: str | None = None) -> str:
+    """NESTGUARD_CLAUDE, else the pinned path, else from PATH and the usual install folders."""
+    chosen = os.environ.get("NESTGUARD_CLAUDE") or pinned
+    if chosen is None or chosen == "claude":
+        if found := next(filter(_runnable, _candidates()), None):
+            return found
+        raise Refusal(
+            Cause.NOT_FOUND, "claude was not found; install Claude Code, or set NESTGUARD_CLAUDE"
+        )
+    path = os.path.abspath(os.path.expanduser(chosen))
+    if not os.path.exists(path):
+        raise Refusal(Cause.NOT_FOUND, f"claude was not found at {path}; correct NESTGUARD_CLAUDE")
+    if not _runnable(path):
+        raise Refusal(Cause.NOT_EXECUTABLE, f"{path} is no executable; correct NESTGUARD_CLAUDE")
+    return path
+
+
+def badge(run_id: str) -> str:
+    """A harmless argument that shows in the process table whose `claude` this is.
+
+    Unlike a pid, it is there from the first instant, and passes through launcher scripts.
+    """
+    return f"--disallowedTools=Bash(nestguard-run {run_id})"
+
+
+def badge_of(command: Sequence[str]) -> str | None:
+    return next((found[1] for found in map(_BADGE.fullmatch, command) if found), None)
+
+
+def is_session(command: Sequence[str], known_path: str | None) -> bool:
+    """Whether a process with this command line is a `claude` that could spend."""
+    if command and os.path.basename(command[0]) in ("node", "bun"):
+        command = command[1:]
+    if len(command) < 2:
+        return False
+    named = command[0] == known_path or _PROGRAM.search(command[0]) is not None
+    return named and not arguments.parse(command[1:]).spends_nothing

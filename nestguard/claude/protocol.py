@@ -1,0 +1,136 @@
+"""The lines that go to and come from `claude` in stream-json."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.units import MAX_SECONDS, MAX_USD, to_micro
+from nestguard.policy.usage import Usage
+
+Event = dict[str, Any]
+
+MAX_LINE_BYTES = 32 * 2**20
+BEFORE_TOOL = "PreToolUse"
+_GATES = (BEFORE_TOOL, "PostToolUse", "PostToolUseFailure")
+_DELTAS = (b'{"type":"stream_event"', b'{"type":"system","subtype":"status","status":"requesting"')
+_USAGE_FIELDS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
+_COST_TEXT = re.compile(r"cost:\s*\$(\d{1,9}\.(\d+))")
+
+
+class LineTooLong(Exception):
+    pass
+
+
+def lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Whole lines without their ends, however the bytes were cut."""
+    pending = bytearray()
+    for chunk in chunks:
+        *ended, rest = chunk.split(b"\n")
+        if ended:
+            ended[0] = bytes(pending) + ended[0]
+            pending.clear()
+        pending += rest
+        if len(pending) > MAX_LINE_BYTES:
+            raise LineTooLong(f"claude printed a line of over {MAX_LINE_BYTES // 2**20} MiB")
+        yield from ended
+    if pending:
+        yield bytes(pending)
+
+
+def decode(line: bytes) -> Event | None:
+    """None for a line that is no event."""
+    try:
+        event = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return event if isinstance(event, dict) and isinstance(event.get("type"), str) else None
+
+
+def encode(message: Mapping[str, Any]) -> bytes:
+    return json.dumps(message, separators=(",", ":")).encode() + b"\n"
+
+
+def is_delta(line: bytes) -> bool:
+    """Whether only `--include-partial-messages` brings this line."""
+    return line.startswith(_DELTAS)
+
+
+def user_message(prompt: str) -> Event:
+    return {"type": "user", "message": {"role": "user", "content": prompt}}
+
+
+def user_messages(stream_json: str) -> list[Event]:
+    """A caller's `--input-format stream-json`. Control requests could widen rights."""
+    messages = []
+    for number, line in enumerate(stream_json.split("\n"), 1):
+        if line.strip():
+            event = decode(line.encode(errors="replace"))
+            if event is None or event["type"] != "user":
+                raise WrongCall(f'line {number} of stdin is no {{"type": "user"}} message')
+            messages.append(event)
+    return messages
+
+
+def request(ident: str, subtype: str, **fields: object) -> Event:
+    body = {"subtype": subtype, **fields}
+    return {"type": "control_request", "request_id": ident, "request": body}
+
+
+def response(ident: str, body: Mapping[str, Any] | None) -> Event:
+    """With no body: the request is not supported."""
+    answer = {"subtype": "error", "error": "not supported"} if body is None else {}
+    reply = {"subtype": "success", "request_id": ident, "response": body, **answer}
+    return {"type": "control_response", "response": reply}
+
+
+def gates() -> dict[str, Any]:
+    """Hooks for `initialize` that hold each tool call, before and after, until we answer."""
+    return {name: [{"hookCallbackIds": [name], "timeout": MAX_SECONDS}] for name in _GATES}
+
+
+def denial(reason: str) -> dict[str, Any]:
+    decision = {"permissionDecision": "deny", "permissionDecisionReason": reason}
+    return {"hookSpecificOutput": {"hookEventName": BEFORE_TOOL, **decision}}
+
+
+def context(gate: str, text: str) -> dict[str, Any]:
+    """Shows the model `text` beside a tool's result."""
+    return {"hookSpecificOutput": {"hookEventName": gate, "additionalContext": text}}
+
+
+def _amount(value: object, most: float) -> float | None:
+    return value if isinstance(value, int | float) and 0 <= value <= most else None
+
+
+def totals(by_model: object, total_usd: object) -> dict[str, Usage] | None:
+    """A session's totals, from a result or from `get_usage`. None if they are unreadable."""
+    dollars = _amount(total_usd, MAX_USD)
+    if dollars is None:
+        return None
+    usage = {
+        str(model): Usage(
+            to_micro(_amount(entry.get("costUSD"), MAX_USD) or 0),
+            *(int(_amount(entry.get(name), 1e15) or 0) for name in _USAGE_FIELDS),
+        )
+        for model, entry in (by_model.items() if isinstance(by_model, dict) else ())
+        if isinstance(entry, dict)
+    }
+    unbooked = to_micro(dollars) - sum(each.cost for each in usage.values())
+    if unbooked > len(usage):  # more than rounding explains
+        usage["unknown"] = Usage(unbooked)
+    return usage
+
+
+def usage_totals(answer: Mapping[str, Any] | None) -> dict[str, Usage] | None:
+    session = (answer or {}).get("session") or {}
+    return totals(session.get("model_usage"), session.get("total_cost_usd"))
+
+
+def cost_floor(answer: Mapping[str, Any] | None) -> int | None:
+    """The least that the rounded figure in `get_session_cost` can stand for."""
+    found = _COST_TEXT.search(str((answer or {}).get("text")))
+    return found and max(0, to_micro(float(found[1]) - 0.5 / 10 ** len(found[2])))
