@@ -1,0 +1,1 @@
+"""The SQLite ledger that all supervisors share. All SQL lives here."""

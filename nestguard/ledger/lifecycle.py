@@ -1,0 +1,133 @@
+"""The transactions that take a run from waiting to running to ended."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+
+from nestguard.claude.endings import usage_limit_text
+from nestguard.config.settings import Settings
+from nestguard.ledger import events, holds, runs, spend
+from nestguard.ledger.database import Ledger
+from nestguard.policy import admission
+from nestguard.policy.admission import Purse, Wait
+from nestguard.policy.outcomes import Cause, Refusal, Verdict, WrongCall
+from nestguard.policy.runs import Kind, Run, State, is_notice
+
+UNTIL_RESET = "the usage limit has not reset yet"
+
+
+def enter(ledger: Ledger, run: Run, settings: Settings) -> None:
+    """Record a run as waiting."""
+    with ledger.write():
+        for other in runs.live(ledger):
+            if run.exclusive and other.exclusive and other.label == run.label:
+                raise Refusal(
+                    Cause.OVERLAP,
+                    f"{run.label} is still running as {other.id}; wait for it, or stop it",
+                )
+            if other.status_file == run.status_file:
+                raise WrongCall(
+                    f"{other.key} is running with the status file {run.status_file}; "
+                    "give each run a --status-file of its own"
+                )
+        run.attempt = max(run.attempt, runs.attempts_in_tree(ledger, run.tree, run.task) + 1)
+        run.settings = run.settings or runs.store_settings(ledger, settings.values)
+        runs.insert(ledger, run)
+
+
+def admit(ledger: Ledger, run: Run, settings: Settings) -> Wait | None:
+    """Check every limit, reserve the run's cap and start it, in one transaction."""
+    with ledger.write():
+        live = [other for other in runs.live(ledger) if other.id != run.id]
+        ancestors = [other for other in live if other.id in run.path]
+        if len(ancestors) < len(run.path) or any(above.stop for above in ancestors):
+            raise Refusal(Cause.ORPHANED, "the parent run is stopping; do not retry")
+        if _held(ledger, run, settings):
+            return Wait(UNTIL_RESET)
+        for lender in ancestors:
+            keeps = lender.spent + admission.kept(lender, settings.limits.min_usd)
+            if keeps < lender.allowance:
+                runs.update(ledger, lender, allowance=keeps)
+        purses = _purses(ledger, settings, [*ancestors, run], live)
+        grant = admission.decide(run, ancestors, [*live, run], purses, settings.limits.min_usd)
+        if isinstance(grant, Wait):
+            return grant
+        changes = {"started": time.time(), "cap": grant, "allowance": grant}
+        runs.move(ledger, run, State.RUNNING, {"cap": grant}, **changes)
+        runs.add_to_branch_totals(ledger, run, "subtree_runs", run.kind is not Kind.GROUP)
+        return None
+
+
+def _held(ledger: Ledger, run: Run, settings: Settings) -> bool:
+    for hold in holds.standing(ledger):
+        if hold.cause is Cause.PAUSE and hold.subject in ("", run.label):
+            raise Refusal(
+                Cause.PAUSE,
+                f"{hold.subject or 'everything'} is paused; do not retry. "
+                f"The owner can run `{f'nestguard resume {hold.subject}'.strip()}`",
+            )
+        if hold.cause is Cause.USAGE_LIMIT and hold.subject == run.login:
+            if settings.job(run.label).wait_for_reset:
+                return True
+            raise Refusal(
+                Cause.USAGE_LIMIT,
+                f"{usage_limit_text(hold.until)}. Do not retry before then, "
+                "unless the owner runs `nestguard resume`",
+            )
+    return False
+
+
+def _purses(
+    ledger: Ledger, settings: Settings, branch: Sequence[Run], live: Sequence[Run]
+) -> list[Purse]:
+    return [*admission.pools(branch, live), *spend.calendar_purses(ledger, settings, branch, live)]
+
+
+def purses_of(ledger: Ledger, run: Run) -> list[Purse]:
+    """Every limit on the money of a live run and its descendants."""
+    live = runs.live(ledger)
+    branch = [other for other in live if run.within(other.id)]
+    return _purses(ledger, Settings(runs.stored_settings(ledger, run.settings)), branch, live)
+
+
+def reclaim(ledger: Ledger, run_id: str) -> int:
+    """Give a lender back what is free. Returns its allowance."""
+    with ledger.write():
+        run = runs.get(ledger, run_id)
+        if run.allowance < run.cap and run.state is State.RUNNING:
+            runs.update(ledger, run, allowance=admission.reclaimed(run, purses_of(ledger, run)))
+        return run.allowance
+
+
+def request_stop(ledger: Ledger, run_id: str, verdict: Verdict, *, itself: bool = True) -> None:
+    """Record why a branch stops, which closes it to new runs. An earlier reason stands."""
+    with ledger.write():
+        top = [runs.get(ledger, run_id)] if itself else []
+        for run in (*top, *runs.live_below(ledger, run_id)):
+            if run.stop is None and run.state is not State.ENDED:
+                runs.update(ledger, run, stop=verdict)
+                events.add(ledger, run.id, "stopping", reason=verdict.reason)
+
+
+def end(ledger: Ledger, run_id: str, verdict: Verdict, *, exact: bool = True) -> Run:
+    """Settle a run, unless someone else has. Returns it as it now stands."""
+    with ledger.write():
+        run = runs.get(ledger, run_id)
+        if run.state is State.ENDED:
+            return run
+        note = {"outcome": verdict.outcome, "code": verdict.code, "reason": verdict.reason}
+        runs.move(ledger, run, State.ENDED, note, ended=time.time(), verdict=verdict, exact=exact)
+        if run.parent and not verdict.ok and is_notice(run):
+            optional = "optional " * run.optional
+            events.add(ledger, run.id, "notice", text=optional + verdict.line(run.key))
+        if not exact:
+            runs.add_to_branch_totals(ledger, run, "subtree_lost", run.unspent)
+            ledger.rows(
+                "UPDATE runs SET subtree_exact = 0 WHERE id IN (SELECT value FROM json_each(?))",
+                (json.dumps([*run.path, run.id]),),
+            )
+        if run.parent and not runs.live_below(ledger, run.parent):
+            reclaim(ledger, run.parent)
+        return runs.get(ledger, run_id)

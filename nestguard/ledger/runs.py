@@ -1,0 +1,170 @@
+"""Storing and finding runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import sqlite3
+import unicodedata
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from nestguard.ledger import events
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Cause, Outcome, Verdict, WrongCall
+from nestguard.policy.runs import NEXT_STATES, Kind, Rights, Run, State
+
+_FIELDS = [field.name for field in dataclasses.fields(Run)]
+
+
+def _verdict(text: str) -> Verdict:
+    outcome, code, cause, reason, below, origin = json.loads(text)
+    return Verdict(Outcome(outcome), code, Cause(cause), reason, tuple(below), origin)
+
+
+_JSON_DECODERS: dict[str, Callable[[str], Any]] = {
+    "path": json.loads,
+    "rights": lambda text: Rights(*json.loads(text)),
+    "stop": _verdict,
+    "verdict": _verdict,
+}
+_DECODERS: dict[str, Callable[[Any], Any]] = {
+    **_JSON_DECODERS,
+    **dict.fromkeys(("optional", "exclusive", "exact", "subtree_exact"), bool),
+    "kind": Kind,
+    "state": State,
+}
+
+
+def decode(row: sqlite3.Row) -> Run:
+    values = {name: row[name] for name in _FIELDS}
+    for name, decoder in _DECODERS.items():
+        if values[name] is not None:
+            values[name] = decoder(values[name])
+    return Run(**values)
+
+
+def _columns(values: dict[str, Any]) -> dict[str, Any]:
+    columns = {
+        name: json.dumps(value) if name in _JSON_DECODERS and value is not None else value
+        for name, value in values.items()
+    }
+    if values.get("verdict"):
+        columns["outcome"] = values["verdict"].outcome
+    return columns
+
+
+def insert(ledger: Ledger, run: Run) -> None:
+    columns = {**_columns(vars(run)), "tree": run.tree, "parent": run.parent}
+    with ledger.write():
+        ledger.rows(
+            f"INSERT INTO runs ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})",
+            list(columns.values()),
+        )
+        events.add(ledger, run.id, "created")
+
+
+def update(ledger: Ledger, run: Run, **values: Any) -> None:
+    """Change these fields in the ledger and in `run`."""
+    columns = _columns(values)
+    with ledger.write():
+        ledger.rows(
+            f"UPDATE runs SET {', '.join(f'{name} = ?' for name in columns)} WHERE id = ?",
+            [*columns.values(), run.id],
+        )
+    vars(run).update(values)
+
+
+def move(ledger: Ledger, run: Run, state: State, note: dict[str, Any], **values: Any) -> None:
+    """Change a run's state, together with the event that says so."""
+    assert state in NEXT_STATES[run.state], f"{run.id} cannot go from {run.state} to {state}"
+    with ledger.write():
+        update(ledger, run, state=state, **values)
+        events.add(ledger, run.id, state, **note)
+
+
+def add_to_branch_totals(ledger: Ledger, run: Run, column: str, amount: int) -> None:
+    """Keep a `subtree_` column right, on the run and on all above it."""
+    ledger.rows(
+        f"UPDATE runs SET {column} = {column} + ? WHERE id IN (SELECT value FROM json_each(?))",
+        (amount, json.dumps([*run.path, run.id])),
+    )
+
+
+def _select(ledger: Ledger, condition: str, *parameters: object) -> Iterator[Run]:
+    return map(decode, ledger.each(f"SELECT * FROM runs WHERE {condition}", parameters))
+
+
+def find(ledger: Ledger, run_id: str) -> Run | None:
+    return next(iter(list(_select(ledger, "id = ?", run_id))), None)
+
+
+def get(ledger: Ledger, run_id: str) -> Run:
+    run = find(ledger, run_id)
+    assert run is not None, f"run {run_id} has left the ledger"
+    return run
+
+
+def named(ledger: Ledger, name: str | None) -> Run:
+    """By label (the latest) or by the start of its id; with no name, the latest root."""
+    if name is None:
+        found = list(_select(ledger, "+parent IS NULL ORDER BY seq DESC LIMIT 1"))
+    else:
+        label = unicodedata.normalize("NFC", name)
+        found = list(_select(ledger, "label = ? ORDER BY seq DESC LIMIT 1", label)) or list(
+            _select(ledger, "id >= ? AND id < ? || 'g' LIMIT 2", name.lower(), name.lower())
+        )
+    if len(found) > 1:
+        raise WrongCall(f"several runs' ids start with {name!r}; give more of the id")
+    if not found:
+        known = "no run is on the ledger yet" if name is None else f"no run is named {name!r}"
+        raise WrongCall(f"{known}; `nestguard runs` lists them")
+    return found[0]
+
+
+def live(ledger: Ledger) -> list[Run]:
+    """The runs that wait or run, oldest first."""
+    return list(_select(ledger, "state != 'ended' ORDER BY seq"))
+
+
+def live_below(ledger: Ledger, run_id: str) -> list[Run]:
+    return list(_select(ledger, "state != 'ended' AND instr(path, ?) ORDER BY seq", f'"{run_id}"'))
+
+
+def ended_children(ledger: Ledger, run_id: str) -> Iterator[Run]:
+    """Latest first."""
+    return _select(ledger, "parent = ? AND ended IS NOT NULL ORDER BY ended DESC", run_id)
+
+
+def branch(ledger: Ledger, run_id: str) -> list[Run]:
+    """A run and its descendants, oldest first."""
+    sql = f"{events.BRANCH} SELECT runs.* FROM branch CROSS JOIN runs USING (id) ORDER BY seq"
+    return [decode(row) for row in ledger.each(sql, {"run": run_id})]
+
+
+def stop_reason(ledger: Ledger, run_id: str) -> Verdict | None:
+    text = ledger.value("SELECT stop FROM runs WHERE id = ?", (run_id,))
+    return _verdict(text) if text else None
+
+
+def attempts_in_tree(ledger: Ledger, tree: str, task: str) -> int:
+    sql = "SELECT count(*) FROM runs WHERE tree = ? AND task = ? AND outcome IS NOT 'refused'"
+    return int(ledger.value(sql, (tree, task)))
+
+
+def label_has_run(ledger: Ledger, label: str) -> bool:
+    sql = "SELECT 1 FROM runs WHERE label = ? AND started IS NOT NULL LIMIT 1"
+    return ledger.value(sql, (label,)) is not None
+
+
+def store_settings(ledger: Ledger, values: dict[str, Any]) -> str:
+    text = json.dumps(values)
+    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    with ledger.write():
+        ledger.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", (digest, text))
+    return digest
+
+
+def stored_settings(ledger: Ledger, digest: str) -> dict[str, Any]:
+    return dict(json.loads(ledger.value("SELECT json FROM settings WHERE digest = ?", (digest,))))
