@@ -99,7 +99,8 @@ class Request:
     @property
     def tools(self) -> list[str]:
         """The tools that the model was offered."""
-        return [offered["name"] for offered in self.body.get("tools", [])]
+        names = (offered["name"] for offered in self.body.get("tools", []))
+        return [name for name in names if name != "DeferredToolPlaceholder"]
 
     @property
     def tool_results(self) -> list[str]:

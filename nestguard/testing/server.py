@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _events(reply: Reply, model: str) -> Iterator[dict[str, Any]]:
-    message = {
+    message: dict[str, Any] = {
         "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
         "role": "assistant",

@@ -1,0 +1,3 @@
+from nestguard.cli.main import main
+
+main()

@@ -1,0 +1,24 @@
+from __future__ import annotations
+
+import os
+
+import click
+
+from nestguard.claude import arguments, program
+from nestguard.cli.supervising import supervise
+from nestguard.policy.runs import ADOPTED, Kind
+from nestguard.supervisor import environment
+from nestguard.supervisor.request import Request
+
+
+@click.command("adopt", hidden=True)
+@click.argument("claude_args", nargs=-1)
+def command(claude_args: tuple[str, ...]) -> None:
+    """Make a plain `claude` call inside a tree a child of its caller."""
+    line = arguments.parse(claude_args)
+    if line.spends_nothing:
+        path = program.locate()
+        os.execve(path, [path, *claude_args], environment.inherited())
+    # Without a terminal, `claude` prints and exits even without -p.
+    argv = claude_args if os.isatty(1) else ("-p", *claude_args)
+    supervise(Request(Kind.CLAUDE, ADOPTED, argv, {}, reads_stdin=True, adopted=True))

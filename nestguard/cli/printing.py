@@ -1,0 +1,151 @@
+"""Stdout as `claude` or the command would have printed it, and the verdict beside it."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import select
+import shlex
+from typing import IO, Any
+
+from nestguard.claude import arguments
+from nestguard.cli import diagnostics
+from nestguard.policy.outcomes import Outcome
+from nestguard.policy.runs import Kind, Run
+from nestguard.policy.units import format_usd, to_micro
+from nestguard.supervisor.request import Listener, Request
+from nestguard.supervisor.result import Result
+
+
+class Printer(Listener):
+    def __init__(self, request: Request) -> None:
+        self._kind = request.kind
+        self._format = "text"
+        self._nested = False
+        self._at_line_start = True
+        self._write_error: OSError | None = None
+        self._held: dict[int, IO[bytes]] = {}
+        if request.kind is Kind.CLAUDE:
+            line = arguments.parse(request.argv)
+            self._format = line.output_format
+            if self._format == "stream-json":
+                self.events = functools.partial(self._write, 1)
+            elif self._format == "json" and line.has("--verbose"):
+                self._format, self.events = "json-array", self._hold_event
+        else:
+            self.stdout = functools.partial(self._write, 1)
+            self.stderr = functools.partial(self._write, 2)
+
+    def planned(self, run: Run, under_a_model: bool) -> None:
+        self._nested = bool(run.path)
+        if under_a_model and self._kind is Kind.EXEC:
+            # The Bash tool cuts long output, so the verdict has to come first.
+            self.stdout = functools.partial(self._hold, 1)
+            self.stderr = functools.partial(self._hold, 2)
+
+    def waiting(self, run: Run, reason: str) -> None:
+        if diagnostics.is_watched():
+            diagnostics.say("info", f"{run.key} waits: {reason}", run_id=run.id)
+
+    def _write(self, descriptor: int, data: bytes) -> None:
+        if descriptor == 1 and data:
+            self._at_line_start = data.endswith(b"\n")
+        rest = memoryview(data)
+        try:
+            while rest:
+                try:
+                    rest = rest[os.write(descriptor, rest) :]
+                except BlockingIOError:
+                    select.select([], [descriptor], [])
+        except BrokenPipeError:
+            pass  # `| head` has what it wanted.
+        except OSError as error:
+            if descriptor == 1:
+                self._write_error = error
+
+    def _hold(self, descriptor: int, data: bytes) -> None:
+        if descriptor not in self._held:
+            import tempfile
+
+            self._held[descriptor] = tempfile.SpooledTemporaryFile(2**20)  # noqa: SIM115
+        self._held[descriptor].write(data)
+
+    def _hold_event(self, line: bytes) -> None:
+        self._hold(1, line.rstrip(b"\n") + b",")
+
+    def _print(self, text: str) -> None:
+        self._write(1, text.encode(errors="replace"))
+
+    def finish(self, result: Result) -> int:
+        """Returns the exit code."""
+        report(result, offers_retry=self._nested)
+        self._write(2, result.stderr.encode())
+        if result.plan:
+            self._print(_plan_text(result.plan, self._format))
+            return 0
+        self._print("[" * (self._format == "json-array"))
+        for descriptor, held in self._held.items():
+            with held:
+                held.seek(0)
+                while chunk := held.read(2**16):
+                    self._write(descriptor, chunk)
+        if self._format in ("json", "json-array", "stream-json"):
+            text = json.dumps(_result_object(result), ensure_ascii=False, separators=(",", ":"))
+            self._print(text + "]" * (self._format == "json-array") + "\n")
+        else:
+            if self._kind is Kind.CLAUDE and result.text:
+                self._print(result.text.removesuffix("\n") + "\n")
+            # On a terminal, stderr has just said it.
+            if not result.ok and not (os.isatty(1) and os.isatty(2) and not result.text):
+                self._print("\n" * (not self._at_line_start) + f"nestguard: {result.verdict}\n")
+        if self._write_error:
+            diagnostics.say("error", f"cannot write to stdout: {self._write_error.strerror}")
+            return result.exit_code or 1
+        return result.exit_code
+
+
+def report(result: Result, *, offers_retry: bool = False) -> None:
+    """Say on stderr what went wrong, and what else is worth knowing."""
+    if not result.ok:
+        diagnostics.say("error", result.verdict, **result.summary())
+        for line in result.other_failures:
+            diagnostics.say("error", f"also: {line}")
+        if result.log and result.outcome is not Outcome.REFUSED:
+            diagnostics.say("info", f"log: {result.log} (nestguard logs {result.run_id})")
+            if offers_retry:
+                task = shlex.quote(result.task)
+                diagnostics.say("info", f"a retry makes up for this only with --task {task}")
+    for notice in result.notices:
+        diagnostics.say("warning", f"notice: {notice}")
+    if result.ok and not result.plan and diagnostics.is_watched():
+        cost = "at least " * (not result.cost_exact) + format_usd(to_micro(result.subtree_cost_usd))
+        diagnostics.say("info", f"{result.verdict}, {cost}", **result.summary())
+
+
+def _result_object(result: Result) -> dict[str, Any]:
+    stand_in = {
+        "type": "result",
+        "subtype": "error_during_execution",
+        "is_error": True,
+        "total_cost_usd": result.cost_usd,
+        "errors": [result.reason],
+    }
+    return {
+        **(result.raw or stand_in),
+        "result": (result.raw or {}).get("result", result.text),
+        "nestguard": result.summary(),
+    }
+
+
+def _plan_text(plan: dict[str, Any], output_format: str) -> str:
+    if output_format != "text":
+        return json.dumps(plan, ensure_ascii=False) + "\n"
+    lines = []
+    for name, value in plan.items():
+        if name.endswith("_usd") and value:
+            name, value = name.removesuffix("_usd"), format_usd(to_micro(value))
+        if value is not None:
+            shown = (", ".join(value) or "none") if isinstance(value, list) else value
+            lines.append(f"{name.replace('_', ' ') + ':':<12}{shown}\n")
+    return "".join(lines)

@@ -1,0 +1,31 @@
+from __future__ import annotations
+
+import click
+
+from nestguard.cli.pause import one_label
+from nestguard.ledger import holds
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Cause
+from nestguard.supervisor import lineage
+
+
+@click.command("resume")
+@click.argument("name", required=False, metavar="[LABEL]")
+@click.option("--label", metavar="NAME", help="The same as the argument.")
+def command(name: str | None, label: str | None) -> None:
+    """Lift one label's pause or, with no label, every pause and usage limit."""
+    subject = one_label(name, label)
+    with Ledger() as ledger:
+        lineage.require_owner(ledger, "resume")
+        standing = holds.standing(ledger)
+        lifted = [h for h in standing if not subject or h[:2] == (Cause.PAUSE, subject)]
+        for hold in lifted:
+            holds.lift(ledger, hold)
+            paused = hold.cause is Cause.PAUSE
+            click.echo(
+                f"resumed {hold.subject or 'everything'}" if paused else "lifted a usage limit"
+            )
+    if subject and (Cause.PAUSE, "", None) in standing:
+        click.echo("everything is still paused; `nestguard resume` lifts that")
+    elif not lifted:
+        click.echo(f"{subject} was not paused" if subject else "nothing was paused")

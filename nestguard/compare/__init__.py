@@ -1,0 +1,1 @@
+"""Golden tasks, grading and statistics."""

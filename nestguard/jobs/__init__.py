@@ -1,0 +1,1 @@
+"""Scheduled jobs: launchd and systemd units, and the doctor."""

@@ -1,0 +1,1 @@
+"""One run's life: plan, admit, spawn, meter, judge, stop and sweep."""

@@ -1,0 +1,187 @@
+"""The processes that belong to a run. No other process is ever signalled.
+
+A process belongs if its parent or session leader does, or if it carries the run's marker.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import psutil
+
+from nestguard.policy.runs import RUN_ID, Run
+
+_GONE = (psutil.Error, OSError)
+# Start times are derived from the boot time, which moves when the clock is adjusted.
+_START_TOLERANCE = 1.5
+_YOUNG_SECONDS = 1.0
+_TERM_GRACE = 0.25
+_KILL_PATIENCE = 2.0
+_MAY_EXEC = {"sh", "bash", "dash", "zsh", "env", "nohup", "setsid"}
+
+
+def _set_limit_marker(process: psutil.Process, run_id: str) -> None:
+    """Linux has a limit that it no longer enforces and that even `env -i setsid` inherits."""
+    if sys.platform == "linux":
+        _, hard = process.rlimit(psutil.RLIMIT_LOCKS)
+        process.rlimit(psutil.RLIMIT_LOCKS, (int(run_id, 16), hard))
+
+
+def _limit_marker(process: psutil.Process) -> str | None:
+    if sys.platform == "linux":
+        with contextlib.suppress(*_GONE):
+            return f"{process.rlimit(psutil.RLIMIT_LOCKS)[0]:012x}"
+    return None
+
+
+def _variable_marker(process: psutil.Process) -> str | None:
+    with contextlib.suppress(*_GONE):
+        return process.environ().get(RUN_ID)
+    return None
+
+
+def _is_process_of(process: psutil.Process, run: Run) -> bool:
+    if process.pid != run.pid or run.pid_started is None:
+        return False
+    return abs(process.create_time() - run.pid_started) < _START_TOLERANCE
+
+
+def run_around(live: Mapping[str, Run]) -> Run | None:
+    """The nearest live run among this process's ancestors."""
+    by_pid = {run.pid: run for run in live.values()}
+    process: psutil.Process | None = psutil.Process()
+    marked = live.get(_limit_marker(psutil.Process()) or "")
+    with contextlib.suppress(*_GONE):
+        while process is not None:
+            if (run := by_pid.get(process.pid)) and _is_process_of(process, run):
+                return marked if marked and marked.within(run.id) else run
+            process = process.parent()
+    return marked
+
+
+class Family:
+    def __init__(self, run_id: str, is_descendant: Callable[[str], bool] = lambda _: False) -> None:
+        self._run_id = run_id
+        self._is_descendant = is_descendant
+        self._members: dict[int, psutil.Process] = {}
+        # A session outlives its leader, and its number is not reused while it has members.
+        self._leaders: set[int] = set()
+        # Members that a descendant's supervisor watches.
+        self._delegated: set[int] = set()
+        self._seen: set[int] = set()
+        # Members that may yet turn into another program, and until when.
+        self._changing: dict[int, float] = {}
+
+    def add_child(self, pid: int) -> float | None:
+        """Take in a process that we have just started. Returns its start time."""
+        if not self._seen:
+            self._seen = {older for older in psutil.pids() if older < pid}
+        self._leaders.add(pid)
+        with contextlib.suppress(*_GONE):
+            process = psutil.Process(pid)
+            self._take(process)
+            with contextlib.suppress(*_GONE, ValueError):
+                _set_limit_marker(process, self._run_id)
+            return process.create_time()
+        return None
+
+    def add_recorded(self, run: Run) -> psutil.Process | None:
+        """Take in a run's process from the ledger, unless its pid has been reused."""
+        with contextlib.suppress(*_GONE):
+            if run.pid and _is_process_of(process := psutil.Process(run.pid), run):
+                self._take(process)
+                return process
+        return None
+
+    def _take(self, process: psutil.Process) -> None:
+        self._members[process.pid] = process
+        self._leaders.add(process.pid)
+        self._seen.add(process.pid)
+        self._changing[process.pid] = time.monotonic() + _YOUNG_SECONDS
+
+    def refresh(self) -> None:
+        """Costs one listing of the process table, and a look at each new process."""
+        pids = set(psutil.pids())
+        for pid in self._members.keys() - pids:
+            del self._members[pid]
+            self._changing.pop(pid, None)
+        new = pids - self._seen - {os.getpid()}
+        self._seen = pids
+        self._leaders -= new
+        self._delegated -= new
+        # After the pids have wrapped, a child can come before its parent.
+        while taken := {pid for pid in sorted(new) if self._examine(pid)}:
+            new -= taken
+
+    def _examine(self, pid: int) -> bool:
+        with contextlib.suppress(*_GONE):
+            process = psutil.Process(pid)
+            parent, marker = self._members.get(process.ppid()), _variable_marker(process)
+            if (
+                (parent is not None and parent.is_running())
+                or marker == self._run_id
+                or os.getsid(pid) in self._leaders
+                or _limit_marker(process) == self._run_id
+            ):
+                self._take(process)
+                inherited = parent is not None and parent.pid in self._delegated
+                if inherited or (marker and marker != self._run_id and self._is_descendant(marker)):
+                    self._delegated.add(pid)
+                    del self._changing[pid]
+                return True
+        return False
+
+    def commands(self) -> Iterator[tuple[psutil.Process, list[str]]]:
+        """The command lines of the members that are new, or may have become something else."""
+        now = time.monotonic()
+        for pid, until in list(self._changing.items()):
+            with contextlib.suppress(*_GONE):
+                command = self._members[pid].cmdline()
+                if command and os.path.basename(command[0]) in _MAY_EXEC:
+                    self._changing[pid] = now + _YOUNG_SECONDS
+                elif now > until:
+                    del self._changing[pid]
+                yield self._members[pid], command
+
+    def kill(self, process: psutil.Process) -> None:
+        self._changing.pop(process.pid, None)
+        with contextlib.suppress(*_GONE):
+            process.kill()
+
+    def sweep(self) -> int:
+        """End every member, also those that they start meanwhile. Returns how many resisted."""
+        began = time.monotonic()
+        asked: set[psutil.Process] = set()
+        while alive := self._alive():
+            elapsed = time.monotonic() - began
+            if elapsed > _KILL_PATIENCE:
+                break
+            for process in alive:
+                with contextlib.suppress(*_GONE):
+                    # psutil checks the start time before it signals.
+                    if elapsed > _TERM_GRACE:
+                        process.send_signal(signal.SIGKILL)
+                    elif process not in asked:
+                        process.send_signal(signal.SIGTERM)
+            asked.update(alive)
+            time.sleep(0.005)
+        return len(alive)
+
+    def _alive(self) -> list[psutil.Process]:
+        # A member may fork and exit between the listing and the look at it, so list twice.
+        for _ in range(2):
+            self.refresh()
+            if alive := [process for process in self._members.values() if is_alive(process)]:
+                return alive
+        return []
+
+
+def is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(*_GONE):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,212 @@
+"""From a request to the run that it asks for: its place in the tree, its limits and its checks."""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from nestguard.claude.launch import Launch
+from nestguard.claude.protocol import Event
+from nestguard.config import places
+from nestguard.config.schema import MAX_DEPTH
+from nestguard.config.settings import Settings
+from nestguard.policy import rights, rules, units
+from nestguard.policy.outcomes import Cause, Refusal, WrongCall
+from nestguard.policy.runs import UNNAMED, Kind, Run
+from nestguard.supervisor import environment, status_file
+from nestguard.supervisor.request import PathLike, Request, Strings
+
+T = TypeVar("T")
+N = TypeVar("N", int, float)
+DEFAULT_TREE_USD = 10 * units.MICRO
+MAX_TASK_CHARS = 200
+
+
+def parsed(name: str, value: object, parse: Callable[[object], T]) -> T | None:
+    """A value that the caller typed, or None if none was given."""
+    try:
+        return None if value is None else parse(value)
+    except ValueError as error:
+        raise WrongCall(f"{name}: {error}") from None
+
+
+def listed(value: Strings | None) -> list[str]:
+    return [os.fspath(value)] if isinstance(value, str | os.PathLike) else list(value or ())
+
+
+def _first(*values: T | None) -> T | None:
+    return next((value for value in values if value is not None), None)
+
+
+def default_task(label: str, work: str) -> str:
+    return f"{label}-{hashlib.sha256(work.encode(errors='replace')).hexdigest()[:8]}"
+
+
+def draft(kind: Kind, parent: Run | None) -> Run:
+    """Enough of a run to record its refusal."""
+    return Run(
+        id=os.urandom(6).hex(),
+        kind=kind,
+        label=UNNAMED,
+        level=(parent.level if parent else 0) + (kind is Kind.CLAUDE),
+        created=time.time(),
+        cwd="",
+        path=[*parent.path, parent.id] if parent else [],
+        settings=parent.settings if parent else "",
+        vault=parent.vault if parent else "",
+        supervisor_pid=os.getpid(),
+    )
+
+
+class Plan:
+    """Fills in a draft run. Every step may raise a Refusal."""
+
+    def __init__(
+        self, run: Run, request: Request, settings: Settings, parent: Run | None, home: str
+    ) -> None:
+        self.run, self.request, self.settings, self.parent = run, request, settings, parent
+        self.home = home
+        self.options = request.options
+        self.job = settings.job(run.label, run.level)
+        self.parent_rights = (parent and parent.rights) or rights.UNLIMITED
+        self.notices: list[str] = []
+        self.checks: list[str] = []
+        self.require_status = bool(self.options.get("require_status") or self.job.require_status)
+        # For `claude` only.
+        self.launch: Launch | None = None
+        self.messages: list[Event] = []
+        self.prompt = ""
+
+        run.optional, run.exclusive = self.job.optional, request.exclusive
+        self.here = os.path.realpath(self.options.get("cwd") or ".")
+        run.cwd = self.here if self.options.get("cwd") else os.path.realpath(self.job.cwd or ".")
+        if not os.path.isdir(run.cwd):
+            raise WrongCall(f"the working folder {run.cwd} does not exist; create it or correct it")
+
+    def path(self, given: PathLike | None, of_job: str | None) -> str | None:
+        """The caller's paths start where the caller stands, and a job's in the job's folder."""
+        folder, path = (self.here, given) if given is not None else (self.run.cwd, of_job)
+        return None if path is None else os.path.realpath(os.path.join(folder, path))
+
+    def _asked(self, option: str, key: str, parse: Callable[[object], N]) -> N | None:
+        """The caller's value, else the job's. Below the root, the lower of the two."""
+        given = parsed(f"--{option.replace('_', '-')}", self.options.get(option), parse)
+        stated: N | None = self.settings.stated(self.run.label).get(key)
+        if self.parent and given is not None and stated is not None:
+            return min(given, stated)
+        return _first(given, stated)
+
+    def set_status_file(self) -> None:
+        path = self.path(self.options.get("status_file"), self.job.status_file)
+        if path is not None:
+            status_file.check_replaceable(path)
+        folder = places.run_folder(self.home, self.run.id)
+        self.run.status_file = path or os.path.join(folder, "STATUS")
+
+    def set_depth(self) -> None:
+        run, parent = self.run, self.parent
+
+        def depth(value: object) -> int:
+            return units.parse_count(value, 0, 1000 if parent else MAX_DEPTH)
+
+        variable = parsed(
+            environment.MAX_DEPTH, os.environ.get(environment.MAX_DEPTH) or None, depth
+        )
+        given = parsed("--max-depth", self.options.get("max_depth"), depth)
+        if parent:
+            stated = self.settings.stated(run.label).get("max_depth")
+            run.max_depth = min(
+                d for d in (given, variable, stated, parent.max_depth) if d is not None
+            )
+        else:
+            run.max_depth = _first(given, variable, self.settings.limits.max_depth) or 0
+        if run.kind is Kind.CLAUDE and run.level > run.max_depth:
+            raise Refusal(
+                Cause.DEPTH,
+                f"depth={run.level - 1} >= max={run.max_depth}, refused: {run.label} "
+                "(do this yourself; do not retry)",
+            )
+
+    def set_bounds(self, asked_cap: object = None) -> None:
+        run, limits = self.run, self.settings.limits
+        run.pool = self._asked("tree_budget", "tree_usd", units.parse_usd)
+        run.max_parallel = self._asked("max_parallel", "max_parallel", units.parse_count)
+        run.max_runs = self._asked("max_runs", "max_runs", units.parse_count)
+        timeout = self._asked("timeout", "timeout", units.parse_seconds)
+        if run.kind is Kind.CLAUDE:
+            level_cap = limits.level_usd[min(run.level, len(limits.level_usd)) - 1]
+            usual = self.job.max_budget_usd or level_cap
+            asked = _first(asked_cap, self.options.get("max_budget_usd"))
+            run.cap = parsed("--max-budget-usd", asked, units.parse_usd) or usual
+            if self.parent:
+                run.cap = min(run.cap, usual)
+        if self.parent:
+            run.deadline = min(self.parent.deadline, run.created + (timeout or units.MAX_SECONDS))
+        else:
+            run.deadline = run.created + (timeout or limits.timeout)
+            run.pool = run.pool or limits.tree_usd or max(DEFAULT_TREE_USD, run.cap)
+            run.max_parallel = run.max_parallel or limits.max_parallel
+            run.max_runs = run.max_runs or limits.max_runs
+        run.cap = min(run.cap, run.pool or run.cap)
+
+    def anchored(self, rule_list: Sequence[str]) -> list[str]:
+        return rules.anchored(rule_list, self.run.cwd, os.path.expanduser("~"))
+
+    def set_rights(self, tools: list[str] | None, denied: Sequence[str] = ()) -> None:
+        """`tools` are anchored already."""
+        options = self.options
+        delegated = rules.parse(listed(options.get("delegate_tools"))) or self.job.delegate_tools
+        deny = [
+            *(() if self.parent else self.settings.limits.deny),
+            *self.settings.stated(self.run.label).get("deny", ()),
+            *rules.parse([*listed(options.get("disallowed_tools")), *denied], deny=True),
+        ]
+        globs = [(self.here, pattern) for pattern in listed(options.get("protect"))]
+        globs += [(self.run.cwd, pattern) for pattern in self.job.protect]
+        if not all(pattern.strip() for _, pattern in globs):
+            raise WrongCall("--protect is empty; name a file, a folder or a pattern")
+        globs = [(folder, os.path.expanduser(pattern)) for folder, pattern in globs]
+        deny += [str(rules.path_rule("Edit", folder, pattern)) for folder, pattern in globs]
+        protect = [os.path.normpath(os.path.join(glob.escape(f), p)) for f, p in globs]
+        self.run.rights = rights.narrowed(
+            self.parent_rights, tools, self.anchored(delegated), self.anchored(deny), protect
+        )
+
+    def listed_tools(self, on_the_line: Sequence[str] | None = None) -> list[str] | None:
+        given = self.options.get("allowed_tools")
+        if given is None and on_the_line is None:
+            return self.job.allowed_tools and self.anchored(self.job.allowed_tools)
+        return self.anchored(rules.parse([*listed(given), *(on_the_line or ())]))
+
+    def set_checks(self) -> None:
+        given = listed(self.options.get("verify"))
+        for command in given:
+            if not command.strip():
+                raise WrongCall("--verify is empty and would pass anything; give a command")
+            rights.require_command(self.parent_rights, command, "--verify")
+        self.checks = list(dict.fromkeys([*listed(self.job.verify), *given]))
+
+    def set_task(self, work: str) -> None:
+        task = self.options.get("task")
+        if task is not None and not (
+            0 < len(task.strip()) <= MAX_TASK_CHARS and task.isprintable()
+        ):
+            raise WrongCall(f"--task takes up to {MAX_TASK_CHARS} printable characters")
+        self.run.task = task or default_task(self.run.label, work)
+
+    def complete_for_command(self) -> None:
+        """For an `exec` or a group."""
+        command = shlex.join(self.request.argv)
+        self.set_task(command)
+        if self.run.kind is Kind.EXEC:
+            if not self.request.argv:
+                raise WrongCall("no command was given; put it after --")
+            rights.require_command(self.parent_rights, command, "the command")
+        self.set_bounds()
+        self.set_rights(self.listed_tools())
+        self.set_checks()

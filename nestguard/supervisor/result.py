@@ -1,0 +1,91 @@
+"""What a run hands back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from nestguard.config import places
+from nestguard.policy.outcomes import Cause, Outcome, Verdict
+from nestguard.policy.runs import Run
+from nestguard.policy.units import to_usd
+
+
+class Result(NamedTuple):
+    """The end of a run and of everything below it."""
+
+    run_id: str
+    label: str
+    level: int
+    task: str
+    outcome: Outcome
+    exit_code: int
+    cause: Cause
+    reason: str
+    #: The `label@Ln` of each run from this one down to the cause; empty when all is OK.
+    chain: tuple[str, ...]
+    #: One line: the chain, the outcome and the reason.
+    verdict: str
+    #: The log of the run at the end of the chain, if it was recorded.
+    log: str | None
+    cost_usd: float
+    subtree_cost_usd: float
+    #: False when a run died between two readings, so that the costs are lower bounds.
+    cost_exact: bool
+    session_id: str
+    text: str = ""
+    structured_output: Any = None
+    #: Further failures, in the form of `verdict`.
+    other_failures: tuple[str, ...] = ()
+    notices: tuple[str, ...] = ()
+    #: `claude`'s own result object, and the end of its stderr.
+    raw: dict[str, Any] | None = None
+    stderr: str = ""
+    #: For a dry run: what would be started.
+    plan: dict[str, Any] | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome is Outcome.OK
+
+    def raise_for_status(self) -> Result:
+        """Raise `RunFailed` unless this run and all below it are OK."""
+        if not self.ok:
+            raise RunFailed(self)
+        return self
+
+    def summary(self) -> dict[str, Any]:
+        """The verdict and the costs, as they stand under `nestguard` in JSON output."""
+        output = ("text", "structured_output", "raw", "stderr", "plan")
+        return {name: value for name, value in self._asdict().items() if name not in output}
+
+
+class RunFailed(Exception):
+    """A run was refused, was cut short, or failed."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return self.result.verdict
+
+
+def result_of(run: Run, verdict: Verdict, home: str | None) -> Result:
+    """`home` is None for a run that left no log."""
+    return Result(
+        run_id=run.id,
+        label=run.label,
+        level=run.level,
+        task=run.task,
+        outcome=verdict.outcome,
+        exit_code=verdict.code,
+        cause=verdict.cause,
+        reason=verdict.reason,
+        chain=() if verdict.ok else (run.key, *verdict.below),
+        verdict=verdict.line(run.key),
+        log=home and places.log_file(home, verdict.origin or run.id),
+        cost_usd=to_usd(run.spent),
+        subtree_cost_usd=to_usd(run.subtree_spent),
+        cost_exact=run.subtree_exact,
+        session_id=run.session_id,
+    )

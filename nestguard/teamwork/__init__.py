@@ -1,0 +1,1 @@
+"""Fan-out, the workspace and the task board."""

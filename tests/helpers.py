@@ -1,0 +1,89 @@
+"""Shorthands for tests that drive real trees."""
+
+import json
+import shlex
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from nestguard.ledger import events, runs
+from nestguard.ledger.database import Ledger
+
+STAND_IN = Path(__file__).with_name("stand_in_claude.py")
+
+
+def run_args(label, prompt, *options, tools="Bash", claude=()):
+    return ["run", "--label", label, *options, "--", "-p", prompt, "--allowedTools", tools, *claude]
+
+
+def call(label, prompt, *options, **more):
+    """A nested call as a model would type it."""
+    return shlex.join(["nestguard", *run_args(label, prompt, *options, **more)])
+
+
+def run(offline, label, prompt, *options, tools="Bash", claude=(), **how):
+    return offline.nestguard(*run_args(label, prompt, *options, tools=tools, claude=claude), **how)
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(content if isinstance(content, str) else json.dumps(content), "utf-8")
+    return path
+
+
+def script(path, text):
+    write(path, f"#!/bin/sh\n{text}\n").chmod(0o755)
+    return path
+
+
+def configure(offline, toml):
+    return write(offline.project / "nestguard.toml", toml)
+
+
+def stand_in(offline, **behaviour):
+    """Variables that swap the real CLI for one with the faults in `behaviour`."""
+    command = shlex.join([sys.executable, "-IS", str(STAND_IN), json.dumps(behaviour)])
+    return {"NESTGUARD_CLAUDE": str(script(offline.home / "stand-in", f'exec {command} "$@"'))}
+
+
+def ledger_runs(offline, label=None):
+    with Ledger(str(offline.state)) as ledger:
+        every = [runs.decode(row) for row in ledger.rows("SELECT * FROM runs ORDER BY seq")]
+    return [run for run in every if label in (None, run.label)]
+
+
+def ledger_events(offline, kind):
+    with Ledger(str(offline.state)) as ledger:
+        rows = ledger.rows("SELECT * FROM events WHERE kind = ? ORDER BY seq", (kind,))
+    return [events.decode(row) for row in rows]
+
+
+def recorded_usd(offline):
+    return sum(run.spent for run in ledger_runs(offline)) / 1e6
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition was not met in time"
+        time.sleep(0.02)
+    return value
+
+
+def processes(offline):
+    """The live processes, other than this one, that work in the test's folder."""
+    folder = str(offline.project.resolve().parent)
+    return [
+        process
+        for process in psutil.process_iter(["cwd", "status", "cmdline"])
+        if f"{process.info['cwd']}/".startswith(f"{folder}/")
+        and process.info["status"] != psutil.STATUS_ZOMBIE
+        and process != psutil.Process()
+    ]
+
+
+def files_holding(folder, text):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return [path for path in files if text.encode() in path.read_bytes()]
