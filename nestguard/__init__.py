@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from nestguard.version import VERSION
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nestguard.api import Outcome, Result, RunFailed, run_child
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Outcome", "Result", "RunFailed", "run_child"]
 
 

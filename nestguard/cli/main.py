@@ -9,9 +9,9 @@ import resource
 
 import click
 
-from nestguard import __version__
 from nestguard.cli import diagnostics
 from nestguard.policy.outcomes import Refusal
+from nestguard.version import VERSION
 
 # Each is the function `command` in the module of that name.
 COMMANDS = {
@@ -78,7 +78,7 @@ class _LazyGroup(click.Group):
 
 
 @click.group("nestguard", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, message="%(prog)s %(version)s")
+@click.version_option(VERSION, message="%(prog)s %(version)s")
 @click.option(
     "--log-format",
     type=click.Choice(["text", "json"], case_sensitive=False),

@@ -10,13 +10,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from nestguard import __version__
 from nestguard.config import places
 from nestguard.config.schema import Job, Limits
 from nestguard.config.text import parse_toml, read_text
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.rules import FORCE_PUSH
 from nestguard.policy.units import parse_label
+from nestguard.version import VERSION
 
 FILE_NAME = "nestguard.toml"
 # These stay in their files. The stored form says only that they are set.
@@ -148,7 +148,7 @@ def _merge(weak: Any, strong: Any) -> Any:
 def _validated(path: str) -> dict[str, Any]:
     """A file's values, cached by its content, since pydantic takes as long to load as `claude`."""
     text = read_text(path)
-    digest = hashlib.sha256(ascii((__version__, path, os.path.expanduser("~"), text)).encode())
+    digest = hashlib.sha256(ascii((VERSION, path, os.path.expanduser("~"), text)).encode())
     cached = os.path.join(places.state_home(), "cache", f"{digest.hexdigest()[:32]}.json")
     with contextlib.suppress(OSError, ValueError), open(cached, "rb") as file:
         return dict(json.load(file))
