@@ -72,4 +72,8 @@ for line in sys.stdin:
     if message["type"] == "control_request":
         control(message)
     else:
-        answer(message["message"]["content"])
+        prompt = message["message"]["content"]
+        if fault == "answer after two readings":
+            control(json.loads(input()))
+            control(json.loads(input()))
+        answer(prompt)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from nestguard.policy.outcomes import WrongCall
@@ -9,13 +11,21 @@ from nestguard.policy.outcomes import WrongCall
 MAX_TEXT_BYTES = 10_000_000
 
 
-def decode(data: bytes, name: str) -> str:
-    if len(data) > MAX_TEXT_BYTES:
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_TEXT_BYTES:
         raise WrongCall(f"{name} is over the limit of {MAX_TEXT_BYTES // 10**6} MB; split it")
+
+
+def decode(data: bytes, name: str) -> str:
+    _check_size(len(data), name)
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise WrongCall(f"{name} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    return _without_nul(text, name)
+
+
+def _without_nul(text: str, name: str) -> str:
     if "\0" in text:
         raise WrongCall(f"{name} holds NUL bytes, as UTF-16 does; save it as UTF-8")
     return text
@@ -23,12 +33,44 @@ def decode(data: bytes, name: str) -> str:
 
 def read_text(path: str) -> str:
     """A UTF-8 file's text, without a BOM and with Unix line ends."""
+    parts, size = [], 0
+    for line in lines(path):
+        _check_size(size := size + len(line), path)
+        parts.append(line)
+    return "".join(parts)
+
+
+def lines(path: str) -> Iterator[str]:
+    """The lines of a UTF-8 file of any size, with Unix line ends. "-" is stdin."""
+    name = "stdin" if path == "-" else path
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+        with open(0 if path == "-" else path, encoding="utf-8-sig", closefd=path != "-") as file:
+            while line := file.readline(MAX_TEXT_BYTES + 1):
+                if len(line) > MAX_TEXT_BYTES:
+                    raise WrongCall(f"{name} has a line of over {MAX_TEXT_BYTES // 10**6} MB")
+                yield _without_nul(line, name)
     except OSError as error:
-        raise WrongCall(f"cannot read {path}: {error.strerror}; check the path") from None
-    return decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+        raise WrongCall(f"cannot read {name}: {error.strerror}; check the path") from None
+    except UnicodeDecodeError:
+        raise WrongCall(f"{name} is not UTF-8; save it as UTF-8") from None
+
+
+def json_lines(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each object of a JSON Lines file, with its line number."""
+    for number, line in enumerate(lines(path), 1):
+        if line.strip():
+            yield number, json_object(line, f"{path}, line {number}")
+
+
+def json_object(line: str, place: str) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        why = getattr(error, "msg", "too large")
+        raise WrongCall(f"{place} is not JSON ({why}); put one object on each line") from None
+    if not isinstance(value, dict):
+        raise WrongCall(f"{place} is no JSON object; put one {{...}} on each line")
+    return value
 
 
 def parse_toml(text: str, path: str) -> dict[str, Any]:

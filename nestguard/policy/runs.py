@@ -60,7 +60,8 @@ class Run:
     path: list[str] = field(default_factory=list)
     task: str = ""
     attempt: int = 1
-    max_attempts: int = 1
+    # 0: no limit was asked for.
+    max_attempts: int = 0
     state: State = State.WAITING
     started: float | None = None
     ended: float | None = None

@@ -66,8 +66,11 @@ class Spending:
         node, meter = self._node, self._seen.meter
         if meter.own == self._booked:
             return
+        with node.ledger.write():
+            if not self._booked:
+                node.event("first_response", cost=meter.spent)
+            spend.book(node.ledger, node.run, meter.own, meter.dearest)
         self._booked = meter.own
-        spend.book(node.ledger, node.run, meter.own, meter.dearest)
         allowance = runs.get(node.ledger, node.run.id).allowance
         if meter.spent >= allowance:
             allowance = lifecycle.reclaim(node.ledger, node.run.id)
