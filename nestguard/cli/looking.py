@@ -1,0 +1,85 @@
+"""What the commands that show the ledger share."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+import click
+
+from nestguard.cli import diagnostics
+from nestguard.config import settings
+from nestguard.ledger import listing, runs
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Refusal
+from nestguard.policy.runs import Run, State
+from nestguard.policy.units import parse_label
+from nestguard.reports import costs, terminal
+from nestguard.supervisor import reaper
+
+POLL_SECONDS = 0.25
+MAX_ROWS = 10**9
+
+run_argument = click.argument("name", required=False, metavar="[RUN]")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+label_option = click.option(
+    "--label", metavar="NAME", type=parse_label, help="Only runs with this label."
+)
+since_option = click.option(
+    "--since", metavar="TIME", help="From then: 2026-03-01, '2026-03-01 09:30', today or 30d."
+)
+until_option = click.option(
+    "--until", metavar="TIME", help="Up to then. A day or a month is included whole."
+)
+timezone_option = click.option(
+    "--timezone", metavar="ZONE", help="Such as Asia/Tokyo or UTC; by default the machine's."
+)
+
+
+@contextlib.contextmanager
+def settled_ledger() -> Iterator[Ledger]:
+    with Ledger() as ledger:
+        reaper.settle_dead(ledger)
+        yield ledger
+
+
+def say_nothing_found(ledger: Ledger) -> None:
+    if listing.is_empty(ledger):
+        terminal.print_line(
+            f"No runs yet in {ledger.home}. Start one with `nestguard run`, "
+            "or try `nestguard demo`, which is free."
+        )
+    else:
+        terminal.print_line("No runs match. `nestguard runs` lists the latest.")
+
+
+def chosen_run(ledger: Ledger, name: str | None) -> Run | None:
+    """None when no name is given and there is no run at all."""
+    if name is None and listing.is_empty(ledger):
+        return None
+    return runs.named(ledger, name and terminal.safe(name))
+
+
+def caps(ledger: Ledger, label: str | None) -> list[costs.Cap]:
+    """A broken configuration must not hide what was spent."""
+    try:
+        return costs.caps(ledger, settings.load(), label)
+    except (Refusal, OSError) as error:
+        diagnostics.say("warning", f"the caps are not shown: {error}")
+        return []
+
+
+def until_ended(ledger: Ledger, run_id: str, *, changes_only: bool = False) -> Iterator[None]:
+    """Yields now, then a few times a second, and last when the run has ended."""
+    seen = None
+    while True:
+        version = ledger.changes_by_others()
+        ended = runs.get(ledger, run_id).state is State.ENDED
+        if ended or version != seen or not changes_only:
+            yield
+        if ended:
+            return
+        seen = version
+        time.sleep(POLL_SECONDS)
+        reaper.settle_dead(ledger)

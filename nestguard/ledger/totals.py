@@ -1,0 +1,140 @@
+"""Sums of cost over any period, from the blocks that `schema/v1/30-costs.sql` keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from nestguard.ledger.database import Ledger
+
+# From its first moment up to, but without, its second.
+Period = tuple[float, float]
+ALL_TIME: Period = (0, 2**36)
+
+
+class Totals(NamedTuple):
+    runs: int = 0
+    failed_runs: int = 0
+    inexact_runs: int = 0
+    cost: int = 0
+    failed_cost: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    # The runs that had a first response, and what those responses cost.
+    starts: int = 0
+    start_cost: int = 0
+
+    @classmethod
+    def of(cls, parts: Iterable[Totals]) -> Totals:
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    def without(self, part: Totals) -> Totals:
+        return Totals(*map(operator.sub, self, part))
+
+
+_SUMS = ", ".join(f"sum({name}) AS {name}" for name in Totals._fields)
+_KEYS = {
+    "period": "period",
+    "label": "c.label",
+    "level": "'L' || c.level",
+    "key": "c.label || '@L' || c.level",
+    "model": "c.model",
+}
+
+
+@contextlib.contextmanager
+def snapshot(ledger: Ledger) -> Iterator[None]:
+    """Reads that agree with each other, and hold up no writer."""
+    ledger.rows("BEGIN")
+    try:
+        yield
+    finally:
+        ledger.rows("ROLLBACK")
+
+
+def _blocks(start: float, end: float, spans: Sequence[int]) -> Iterator[tuple[int, float, float]]:
+    """Cover a period with the largest blocks that fit. Span 0 is a remainder that none does."""
+    if start >= end:
+        return
+    if not spans:
+        yield 0, start, end
+        return
+    span, *smaller = spans
+    first, last = math.ceil(start / span) * span, math.floor(end / span) * span
+    if first < last:
+        yield from _blocks(start, first, smaller)
+        yield span, first, last
+        start = last
+    yield from _blocks(start, end, smaller)
+
+
+def grouped(
+    ledger: Ledger, by: str, periods: Mapping[str, Period], label: str | None = None
+) -> dict[str, Totals]:
+    """The runs created in these periods, by label, level, key, model or the period's name."""
+    spans = [span for (span,) in ledger.rows("SELECT span FROM cost_spans ORDER BY span DESC")]
+    pieces = [
+        (name, *block) for name, period in periods.items() for block in _blocks(*period, spans)
+    ]
+    view, model = ("model_costs", "model != ''") if by == "model" else ("run_costs", "model = ''")
+    of_label = "label = :label" if label else "label != ''"
+    series = "label = ''" if by == "period" and not label else of_label
+    select = f"SELECT {_KEYS[by]} AS key, {_SUMS} FROM"
+    rows = ledger.rows(
+        f"""WITH pieces(period, size, since, until) AS MATERIALIZED (
+            SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(4))}
+            FROM json_each(:pieces)
+        ), series AS MATERIALIZED (
+            SELECT DISTINCT label, model FROM cost_blocks WHERE span = :top AND {series} AND {model}
+        ), live AS MATERIALIZED (
+            SELECT * FROM {view} WHERE state != 'ended' AND +{of_label}
+        )
+        SELECT key, {_SUMS} FROM (
+            {select} series CROSS JOIN pieces CROSS JOIN cost_blocks AS c USING (label, model)
+            WHERE span = size AND start >= since AND start < until GROUP BY key
+            UNION ALL {select} pieces CROSS JOIN {view} AS c
+            WHERE size = 0 AND created >= since AND created < until AND state = 'ended'
+            AND {of_label} GROUP BY key
+            UNION ALL {select} live AS c CROSS JOIN pieces
+            WHERE created >= since AND created < until GROUP BY key
+        ) GROUP BY key HAVING sum(runs) > 0""",
+        {"pieces": json.dumps(pieces), "top": spans[0], "label": label},
+    )
+    return {key: Totals(*sums) for key, *sums in rows}
+
+
+def of_latest_trees(
+    ledger: Ledger, period: Period, label: str | None, limit: int | None
+) -> dict[str, Totals]:
+    """The same runs by their root's `label@Ln` and id, latest first."""
+    values = {"since": period[0], "until": period[1], "label": label, "limit": limit or -1}
+    chosen = "{0}created >= :since AND {0}created < :until" + " AND {0}label = :label" * bool(label)
+    rows = ledger.rows(
+        f"""WITH latest AS MATERIALIZED (
+            SELECT DISTINCT tree FROM run_costs WHERE {chosen.format("")}
+            ORDER BY created DESC LIMIT :limit
+        ), sums AS (
+            SELECT tree, {_SUMS} FROM latest CROSS JOIN run_costs USING (tree)
+            WHERE {chosen.format("+")} GROUP BY tree
+        )
+        SELECT root.label || '@L' || root.level || ' ' || root.id, sums.*
+        FROM sums CROSS JOIN runs AS root ON root.id = sums.tree ORDER BY root.created DESC""",
+        values,
+    )
+    return {key: Totals(*sums) for key, _, *sums in rows}
+
+
+def used_part(ledger: Ledger, period: Period) -> Period | None:
+    """From the first run in a period to just after its last."""
+    inside = "FROM runs WHERE created >= :since AND created < :until"
+    ((first, last),) = ledger.rows(
+        f"SELECT (SELECT min(created) {inside}), (SELECT max(created) {inside})",
+        {"since": period[0], "until": period[1]},
+    )
+    return None if first is None else (first, math.nextafter(last, math.inf))

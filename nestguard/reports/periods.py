@@ -1,0 +1,102 @@
+"""Time zones, moments as people type them, and calendar days, weeks and months."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+import unicodedata
+from datetime import UTC, date, datetime, timedelta, tzinfo
+
+from nestguard.ledger.totals import ALL_TIME, Period
+from nestguard.policy.outcomes import WrongCall
+
+# None is the machine's own zone.
+Zone = tzinfo | None
+KEY_FORMATS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
+
+_SECONDS_PER = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_AGO = re.compile(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|hours?|d|days?|w|weeks?)(?: ago)?")
+_DATE = re.compile(r"(\d{4})[-/.年](\d\d?)(?:[-/.月](\d\d?)日?|月)?(?:[ t](\d.*))?")
+_DAYS_BACK = {"today": 0, "yesterday": 1}
+
+
+def parse_zone(name: str | None) -> Zone:
+    if name is None or name.lower() == "local":
+        return None
+    if name.upper() == "UTC":
+        return UTC
+    with contextlib.suppress(ValueError):
+        return datetime.strptime(name, "%z").tzinfo
+
+    import zoneinfo
+
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        return zoneinfo.ZoneInfo(name)
+    for known in zoneinfo.available_timezones():
+        if known.lower() == name.lower():
+            return zoneinfo.ZoneInfo(known)
+    raise WrongCall(f"--timezone: {name!r} is not known; write it like Asia/Tokyo, UTC or +09:00")
+
+
+def parse_period(since: str | None, until: str | None, zone: Zone) -> Period:
+    """A day or month given as `until` is included whole."""
+    start = ALL_TIME[0] if since is None else _moment("--since", since, zone)[0]
+    end = ALL_TIME[1] if until is None else _moment("--until", until, zone)[1]
+    if since and until and start >= end:
+        raise WrongCall(f"--since {since} is not before --until {until}; swap them")
+    return start, end
+
+
+def _moment(option: str, typed: str, zone: Zone) -> Period:
+    text = unicodedata.normalize("NFKC", typed).strip().lower()
+    if ago := _AGO.fullmatch(text):
+        at = time.time() - float(ago[1]) * _SECONDS_PER[ago[2][0]]
+        return at, at
+    if text in _DAYS_BACK:
+        return _around(datetime.now(zone).date() - timedelta(_DAYS_BACK[text]), "day", zone)
+    with contextlib.suppress(ValueError, OverflowError):
+        if found := _DATE.fullmatch(text):
+            day = date(int(found[1]), int(found[2]), int(found[3] or 1))
+            if not found[4]:
+                return _around(day, "day" if found[3] else "month", zone)
+            clock = re.sub(r"^\d:", r"0\g<0>", found[4].upper())
+            moment = datetime.fromisoformat(f"{day}T{clock}")
+            at = moment.replace(tzinfo=moment.tzinfo or zone).timestamp()
+            return at, at
+    raise WrongCall(
+        f"{option}: {typed!r} is not a time; put the year first, as in 2026-03-01 or "
+        "'2026-03-01 09:30', or write today, yesterday, 12h or 30d"
+    )
+
+
+def _around(day: date, unit: str, zone: Zone) -> Period:
+    if unit == "month":
+        first = day.replace(day=1)
+        following = (first + timedelta(31)).replace(day=1)
+    else:
+        first = day - timedelta(day.weekday() if unit == "week" else 0)
+        following = first + timedelta(7 if unit == "week" else 1)
+    start, end = (datetime(d.year, d.month, d.day, tzinfo=zone) for d in (first, following))
+    return start.timestamp(), end.timestamp()
+
+
+def calendar(used: Period, within: Period, unit: str, zone: Zone) -> dict[str, Period]:
+    """The days, ISO weeks or months that touch `used`, each cut to `within`."""
+    periods = {}
+    at = used[0]
+    while at < used[1]:
+        day = datetime.fromtimestamp(at, zone).date()
+        start, at = _around(day, unit, zone)
+        periods[day.strftime(KEY_FORMATS[unit])] = (max(start, within[0]), min(at, within[1]))
+    return periods
+
+
+def format_time(at: float, zone: Zone = None) -> str:
+    return datetime.fromtimestamp(at, zone).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def iso_time(at: float | None) -> str | None:
+    if at is None:
+        return None
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")

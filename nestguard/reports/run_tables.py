@@ -1,0 +1,97 @@
+"""Runs on the terminal: as a list, as a tree, and as a tree that keeps itself up to date."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from nestguard.policy.outcomes import one_line
+from nestguard.policy.runs import Run
+from nestguard.policy.units import format_seconds
+from nestguard.reports import terminal, tree
+from nestguard.reports.costs import amount
+from nestguard.reports.periods import Zone, format_time
+from nestguard.reports.terminal import Styled
+from nestguard.reports.tree import Branch, Line, Subagent
+
+FIGURES = ("own", "subtree", "time")
+_TREE_HEADERS = ("run", "outcome", *FIGURES, "id")
+_TREE_OPTIONAL = ("own", "time", "id")
+_STYLES = {
+    "ok": "green",
+    "partial": "yellow",
+    "refused": "yellow",
+    "running": "cyan",
+    "waiting": "dim",
+}
+
+
+def styled(status: str, text: str | None = None) -> Styled:
+    return Styled(text or status, _STYLES.get(status, "red"))
+
+
+def figures(item: Run | Subagent) -> list[str]:
+    """One for each of FIGURES. A subagent's cost is part of its run's own."""
+    if (seconds := tree.seconds(item)) is None:
+        return ["-", "-", "-"]
+    if isinstance(item, Subagent):
+        return ["", "", format_seconds(seconds)]
+    own, subtree = amount(item.spent, item.exact), amount(item.subtree_spent, item.subtree_exact)
+    return [own, subtree, format_seconds(seconds)]
+
+
+def name(item: Run | Subagent) -> str:
+    if isinstance(item, Run):
+        return item.key + f" (attempt {item.attempt})" * (item.attempt > 1)
+    tells_more = item.description not in ("", item.name)
+    return item.key + f": {one_line(item.description, 40)}" * tells_more
+
+
+def print_runs(runs: Sequence[Run], zone: Zone) -> None:
+    rows = (
+        [run.id, format_time(run.created, zone), run.key, styled(tree.status(run)), *figures(run)]
+        for run in runs
+    )
+    headers = ("id", "created", "run", "outcome", *FIGURES)
+    terminal.print_table(headers, rows, right=FIGURES, optional=("subtree", "created", "time"))
+
+
+def _tree_row(line: Line) -> list[object]:
+    ident = line.item.id if isinstance(line.item, Run) else ""
+    title = line.guide + name(line.item)
+    return [title, styled(line.status), *figures(line.item), Styled(ident, "dim")]
+
+
+def print_tree(top: Branch) -> None:
+    lines = list(tree.lines(top))
+    rows = map(_tree_row, lines)
+    terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL)
+    if troubled := [line for line in lines if line.failure]:
+        terminal.print_line()
+    for line in troubled:
+        terminal.print_line(styled(line.status, line.failure))
+
+
+def watch(states: Iterable[Branch]) -> None:
+    """A terminal is drawn over. A pipe gets the whole tree at each change."""
+    if not sys.stdout.isatty():
+        for index, top in enumerate(states):
+            if index:
+                terminal.print_line()
+            print_tree(top)
+        return
+    from rich.live import Live
+
+    screen = terminal.console()
+    with Live(console=screen, auto_refresh=False, transient=True) as live:
+        for top in states:
+            lines = list(tree.lines(top))
+            if len(lines) >= screen.height:
+                # What has gone well makes room for what still needs watching.
+                lines = [line for line in lines if line.status != "ok"][: screen.height]
+            rows = [_tree_row(line) for line in lines]
+            drawn = terminal.table(
+                _TREE_HEADERS, rows, screen.width, right=FIGURES, optional=_TREE_OPTIONAL
+            )
+            live.update(drawn, refresh=True)
+    print_tree(top)

@@ -1,0 +1,153 @@
+"""One run with everything below it, its built-in subagents included."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from nestguard.ledger import events, runs
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Cause, Outcome
+from nestguard.policy.runs import Run
+from nestguard.policy.units import to_usd
+from nestguard.reports.periods import iso_time
+
+
+@dataclass
+class Subagent:
+    name: str
+    description: str
+    started: float
+    ended: float | None
+    # Its own end, or "stopped" when its run ended first.
+    status: str
+    reason: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"subagent {self.name}"
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in ("ok", "running")
+
+
+@dataclass
+class Branch:
+    run: Run
+    children: list[Branch] = field(default_factory=list)
+    subagents: list[Subagent] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Line:
+    """A run or a subagent at its place in the drawing."""
+
+    item: Run | Subagent
+    guide: str
+    above: tuple[str, ...]
+
+    @property
+    def status(self) -> str:
+        return status(self.item) if isinstance(self.item, Run) else self.item.status
+
+    @property
+    def failure(self) -> str | None:
+        """The path to this line and its reason, if the trouble began here."""
+        item = self.item
+        if isinstance(item, Subagent):
+            reason = item.reason if item.failed else None
+        elif item.verdict and not item.verdict.ok and item.verdict.cause is not Cause.CHILD:
+            reason = item.verdict.reason
+        else:
+            return None
+        path = " > ".join((*self.above, item.key))
+        return None if reason is None else f"{path}: {self.status.upper()}: {reason}"
+
+
+def load(ledger: Ledger, run_id: str) -> Branch:
+    branches = {run.id: Branch(run) for run in runs.branch(ledger, run_id)}
+    for branch in branches.values():
+        if branch.run.parent in branches:
+            branches[branch.run.parent].children.append(branch)
+    subagents: dict[tuple[str, str], Subagent] = {}
+    for event in events.of_branch(ledger, run_id, "subagent_started", "subagent_ended", "notice"):
+        if (owner := branches.get(event.run or "")) is None:
+            continue  # It was created between the two reads.
+        data, end = event.data, owner.run.ended
+        if event.kind == "notice":
+            owner.notices.append(data["text"])
+        elif event.kind == "subagent_started":
+            so_far = ("stopped", "its run ended first") if end else ("running", "")
+            started = Subagent(data["name"], data["description"], event.at, end, *so_far)
+            owner.subagents.append(started)
+            subagents[owner.run.id, data["id"]] = started
+        elif ended := subagents.get((owner.run.id, data["id"])):
+            ended.ended, ended.reason = event.at, data["reason"]
+            ended.status = Outcome.OK if data["status"] == "completed" else data["status"]
+    return branches[run_id]
+
+
+def lines(top: Branch) -> Iterator[Line]:
+    """Depth first, and siblings in time order."""
+    todo: list[tuple[Branch | Subagent, str, str, tuple[str, ...]]] = [(top, "", "", ())]
+    while todo:
+        node, guide, indent, above = todo.pop()
+        if isinstance(node, Subagent):
+            yield Line(node, guide, above)
+            continue
+        yield Line(node.run, guide, above)
+        below: list[Branch | Subagent] = [*node.subagents, *node.children]
+        below.sort(key=lambda n: n.started if isinstance(n, Subagent) else n.run.created)
+        for index, child in enumerate(reversed(below)):
+            fork, stem = ("├─ ", "│  ") if index else ("└─ ", "   ")
+            todo.append((child, indent + fork, indent + stem, (*above, node.run.key)))
+
+
+def status(run: Run) -> str:
+    if run.verdict:
+        return run.verdict.outcome
+    return "stopping" if run.stop else run.state
+
+
+def seconds(item: Run | Subagent) -> float | None:
+    return None if item.started is None else max(0, (item.ended or time.time()) - item.started)
+
+
+def run_record(run: Run) -> dict[str, Any]:
+    verdict = run.verdict
+    return {
+        **{name: getattr(run, name) for name in ("id", "key", "label", "level", "kind")},
+        **{name: getattr(run, name) for name in ("parent", "tree", "task", "attempt", "state")},
+        "outcome": verdict and verdict.outcome,
+        "exit_code": verdict and verdict.code,
+        "cause": verdict and verdict.cause,
+        "reason": verdict and verdict.reason,
+        "cost_usd": to_usd(run.spent),
+        "cost_exact": run.exact,
+        "subtree_cost_usd": to_usd(run.subtree_spent),
+        "subtree_cost_exact": run.subtree_exact,
+        **{name: iso_time(getattr(run, name)) for name in ("created", "started", "ended")},
+        "seconds": seconds(run),
+        "session_id": run.session_id or None,
+    }
+
+
+def as_json(branch: Branch) -> dict[str, Any]:
+    return {
+        **run_record(branch.run),
+        "notices": branch.notices,
+        "subagents": [
+            {
+                **vars(each),
+                "started": iso_time(each.started),
+                "ended": iso_time(each.ended),
+                "seconds": seconds(each),
+            }
+            for each in branch.subagents
+        ],
+        "children": [as_json(child) for child in branch.children],
+    }
