@@ -5,6 +5,7 @@ rich loads only when something is drawn, so JSON output does not pay for it.
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import sys
@@ -45,6 +46,7 @@ def print_json(value: object, *, indent: int | None = 2) -> None:
     click.echo(_UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
+@functools.cache
 def console() -> Console:
     from rich.console import Console
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.program import SHIM_MARK
+from nestguard.notify import traces
 from nestguard.policy.rules import FORCE_PUSH
 from nestguard.policy.runs import RUN_ID, Run
 from nestguard.supervisor import shims
@@ -49,6 +50,7 @@ def pinned(run: Run, home: str, env: Mapping[str, str]) -> dict[str, str]:
         MAX_DEPTH: str(run.max_depth),
         "PATH": ":".join([folder, *path]),
         _ENV_FILE: os.path.join(folder, shims.ENV_FILE),
+        **traces.handed_down(run, env),
     }
     if (own := env.get(_ENV_FILE)) and not _is_shim_folder(os.path.dirname(own)):
         variables[shims.OWN_ENV_FILE_VARIABLE] = own
