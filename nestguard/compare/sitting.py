@@ -63,7 +63,8 @@ class Sitting(Listener):
             return None
         if stopped := self.stop.verdict or runs.stop_reason(self.ledger, self.group.id):
             return stopped
-        if not branch or result.outcome is Outcome.REFUSED or result.cause in _NEVER_FINISHED:
+        began = branch and branch[0].started and result.outcome is not Outcome.REFUSED
+        if not began or result.cause in _NEVER_FINISHED:
             return verdict_of(result)
         if result.cause is Cause.CLAUDE and not result.subtree_cost_usd:
             # No model was reached: a wrong flag or model name.

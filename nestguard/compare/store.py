@@ -99,9 +99,7 @@ class Store:
         self._append(self._trees, f"{run_id}\n".encode())
 
     def place(self, trial: Trial, name: str = "") -> str:
-        return os.path.join(
-            self.folder, "trials", f"{trial.task}@{trial.variant}@{trial.repeat}", name
-        )
+        return os.path.join(self.folder, "trials", str(trial), name)
 
     def read(self, trial: Trial) -> Record | None:
         try:

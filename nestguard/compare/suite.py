@@ -37,6 +37,8 @@ def _name(value: object) -> str:
     name = units.parse_label(value)
     if name != value or len(name) > MAX_NAME_CHARS or not name.isprintable():
         raise ValueError(f"use up to {MAX_NAME_CHARS} plain characters, with no space at the ends")
+    if not name.strip("."):
+        raise ValueError("a name of dots cannot name a folder; choose another")
     return name
 
 

@@ -77,9 +77,9 @@ def attempt(sitting: Sitting, request: Request, folder: str, keep_in: str, setup
     claudes = [run for run in branch if run.kind is Kind.CLAUDE and run.started]
     timed = (call for run in claudes for call in _tool_calls(ledger.home, run, folder))
     tool_calls = [call for _, call in sorted(timed, key=lambda pair: pair[0])]
-    assert top.ended is not None
+    assert top.started and top.ended
     measures = {
-        "seconds": top.ended - (top.started or top.created),
+        "seconds": top.ended - top.started,
         "cost_usd": result.subtree_cost_usd,
         "cost_exact": result.cost_exact,
         "calls": len(claudes),
