@@ -190,6 +190,13 @@ def test_a_stopped_comparison_resumes(offline, compare, number):
     assert len(offline.api.requests) == 3
 
 
+def test_a_trial_that_the_owner_stops_is_no_result(offline, compare):
+    offline.api.script("t", lambda _: offline.nestguard("stop", "compare-a") and stall())
+    suite(offline, MODELS + TASK)
+    assert compare()[0] == 128 + signal.SIGTERM
+    assert all(r["variant"] == "b" for r in results(offline))
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -15,7 +15,7 @@ from nestguard.compare.store import Trial
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy import units
-from nestguard.policy.outcomes import OK, Cause, Verdict, WrongCall, failed
+from nestguard.policy.outcomes import OK, Cause, Verdict, failed
 from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor import engine, reaper
 from nestguard.supervisor.request import Options, Request, StopHandle
@@ -107,11 +107,4 @@ def _rehearse(sitting: Sitting, comparison: Comparison) -> None:
     if graded := next((task for task in suite.tasks.values() if task.rubric), None):
         sitting.rehearse(grading.grader_request(suite.grader, graded, ""))
     for request in [] if comparison.regrade else _samples(comparison):
-        plan = sitting.rehearse(request).plan or {}
-        asked = min(float(request.options["max_budget_usd"] or 0), plan["tree_usd"])
-        if plan["cap_usd"] < asked:
-            message = (
-                f"{request.label} may have only ${plan['cap_usd']:g} of its max_budget_usd; "
-                f"set that in [jobs.{request.label}] of nestguard.toml too"
-            )
-            raise Halt(WrongCall(message).verdict)
+        sitting.rehearse(request)

@@ -15,7 +15,7 @@ from nestguard.supervisor.result import Result
 
 # At any level, these are no fault of the variant.
 _OUTAGES = (Cause.API, Cause.USAGE_LIMIT, Cause.LOGIN, Cause.PAUSE, Cause.LEDGER)
-_NEVER_FINISHED = (Cause.SIGNAL, Cause.NOT_FOUND, Cause.NOT_EXECUTABLE, Cause.CALL)
+_NEVER_FINISHED = (Cause.STOPPED, Cause.SIGNAL, Cause.NOT_FOUND, Cause.NOT_EXECUTABLE, Cause.CALL)
 OUT_OF_BUDGET = partial(Cause.MONEY, "too little is left of the budget; raise --budget")
 
 
@@ -39,12 +39,11 @@ class Sitting(Listener):
         # A failed trial is a measurement, which must not fail the tree or alert anyone.
         runs.update(self.ledger, run, optional=True)
 
-    def rehearse(self, request: Request) -> Result:
+    def rehearse(self, request: Request) -> None:
         """Raise what would refuse this run, without starting it."""
         dry = request._replace(options={**request.options, "dry_run": True}, parent=self.group.id)
         if not (result := engine.run(dry)).ok:
             raise Halt(verdict_of(result))
-        return result
 
     def run(self, request: Request) -> tuple[Result, list[Run]]:
         """A run that had a fair chance, and its branch."""
