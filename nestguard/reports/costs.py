@@ -67,7 +67,7 @@ def gather(
     whole = Totals.of(sums for _, sums in rows) if by == "model" else total
     shown = dict(rows[:limit])
     if (rest := whole.without(Totals.of(shown.values()))).runs:
-        shown[OTHERS] = rest
+        shown[OTHERS] = Totals.of([rest, shown.get(OTHERS, Totals())])
     return Costs(by, shown, total)
 
 

@@ -54,9 +54,9 @@ class Reader:
         for event in news:
             self._last_event, run = event.seq, branch[event.run or ""]
             if told := _told(event, run):
-                entries.append(Entry(event.at, run, *told))
-        # A log's times are rounded to the millisecond, and a start comes before them all.
-        return sorted(entries, key=lambda entry: (round(entry.at, 3), entry.kind != "start"))
+                entries.append(Entry(round(event.at, 3), run, *told))
+        # Times are in whole milliseconds, so a start can tie with its run's first lines.
+        return sorted(entries, key=lambda entry: (entry.at, entry.kind != "start"))
 
     def _shortened(self, entry: Entry) -> Entry:
         if self._full:
@@ -79,7 +79,7 @@ class Reader:
             if run.started and run.ended and run.kind is not Kind.GROUP:
                 gone = isinstance(error, FileNotFoundError)
                 why = "was pruned or deleted" if gone else f"cannot be read: {error.strerror}"
-                yield Entry(run.ended - 0.001, run, "notice", f"its log {why}")
+                yield Entry(run.ended - 0.002, run, "notice", f"its log {why}")
 
 
 def _entries(line: bytes, run: Run) -> Iterator[Entry]:

@@ -17,7 +17,7 @@ from nestguard.reports.costs import Cap, Costs
 from nestguard.reports.periods import Zone
 from nestguard.reports.tree import Branch, Line
 
-MAX_LABELS = 25
+MAX_LABELS = 100
 # Of one tree. A larger one keeps the lines that did not go well.
 MAX_LINES = 200
 _TROUBLE = (Outcome.FAILED, Outcome.PARTIAL, Outcome.REFUSED)
