@@ -2,19 +2,48 @@
 
 from __future__ import annotations
 
+import importlib
+
 from nestguard.version import VERSION
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from nestguard.api import Outcome, Result, RunFailed, run_child
+    from nestguard.api import Batch as Batch
+    from nestguard.api import run_child as run_child
+    from nestguard.api import run_child_async as run_child_async
+    from nestguard.api import run_children as run_children
+    from nestguard.api import run_children_async as run_children_async
+    from nestguard.api import tree as tree
+    from nestguard.config.schema import Brief as Brief
+    from nestguard.policy.outcomes import Outcome as Outcome
+    from nestguard.policy.outcomes import Refusal as Refusal
+    from nestguard.supervisor.result import Result as Result
+    from nestguard.supervisor.result import RunFailed as RunFailed
+    from nestguard.teamwork.board import Board as Board
+    from nestguard.teamwork.workspace import VersionConflict as VersionConflict
+    from nestguard.teamwork.workspace import Workspace as Workspace
 
+_HOMES = {
+    "run_child": "api",
+    "run_children": "api",
+    "run_child_async": "api",
+    "run_children_async": "api",
+    "tree": "api",
+    "Batch": "api",
+    "Brief": "config.schema",
+    "Outcome": "policy.outcomes",
+    "Refusal": "policy.outcomes",
+    "Result": "supervisor.result",
+    "RunFailed": "supervisor.result",
+    "Board": "teamwork.board",
+    "VersionConflict": "teamwork.workspace",
+    "Workspace": "teamwork.workspace",
+}
 __version__ = VERSION
-__all__ = ["Outcome", "Result", "RunFailed", "run_child"]
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'nestguard' has no attribute {name!r}")
-    from nestguard import api
-
-    return getattr(api, name)
+    return getattr(importlib.import_module(f"nestguard.{_HOMES[name]}"), name)

@@ -46,6 +46,8 @@ class Launch(NamedTuple):
     allow: list[str]
     deny: list[str]
     model: Model
+    # The job's handbook and description, for the system prompt.
+    role: str = ""
     # Set when the run must leave a STATUS.
     required_status_file: str | None = None
 
@@ -102,6 +104,8 @@ def _json(value: object) -> str:
 
 def _system_prompt(launch: Launch) -> str:
     paragraphs = [BRIEFING] if "Bash" in launch.tools else []
+    if launch.role:
+        paragraphs.append(launch.role)
     if launch.required_status_file:
         by_file = _STATUS_BY_FILE.format(launch.required_status_file)
         paragraphs.append(_STATUS_BY_COMMAND if "Bash" in launch.tools else by_file)

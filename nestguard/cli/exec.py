@@ -11,7 +11,7 @@ from nestguard.supervisor.request import Request
 
 
 @click.command("exec", cls=RunCommand, context_settings={"allow_interspersed_args": False})
-@run_options(without=("prompt-file",))
+@run_options(without=("prompt-file", "attempts", "workspace", "phase"))
 @click.argument("argv", nargs=-1, metavar="-- COMMAND...")
 def command(label: str, argv: tuple[str, ...], **options: Any) -> None:
     """Run a plain command as a node of the tree.

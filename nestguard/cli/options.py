@@ -29,6 +29,9 @@ _OPTIONS: dict[str, tuple[str | None, str, dict[str, Any]]] = {
     "status-file": ("PATH", "Where the run's STATUS is, and its final verdict goes.", {}),
     "require-status": (None, "Fail unless the run reports a STATUS.", _FLAG),
     "prompt-file": ("PATH", "Read the prompt from this file.", {}),
+    "attempts": ("N", "Try a failed run up to N times in all, telling it why it failed.", {}),
+    "workspace": ("DIR", "Save answers as DIR/PHASE/NAME.md, and print status and path.", {}),
+    "phase": ("NAME", "The folder in the workspace. It waits for earlier phases to be OK.", {}),
     "dry-run": (None, "Print the level, caps, tools and command, and start nothing.", _FLAG),
 }
 

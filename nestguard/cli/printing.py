@@ -16,30 +16,30 @@ from nestguard.policy.runs import Kind, Run
 from nestguard.policy.units import format_usd, to_micro
 from nestguard.supervisor.request import Listener, Request
 from nestguard.supervisor.result import Result
+from nestguard.teamwork.single import uses_workspace
 
 
 class Printer(Listener):
     def __init__(self, request: Request) -> None:
         self._kind = request.kind
-        self._format = "text"
         self._nested = False
         self._at_line_start = True
         self._write_error: OSError | None = None
         self._held: dict[int, IO[bytes]] = {}
-        if request.kind is Kind.CLAUDE:
-            line = arguments.parse(request.argv)
-            self._format = line.output_format
-            if self._format == "stream-json":
-                self.events = functools.partial(self._write, 1)
-            elif self._format == "json" and line.has("--verbose"):
-                self._format, self.events = "json-array", self._hold_event
-        else:
+        line = arguments.parse(() if request.kind is Kind.EXEC else request.argv)
+        self.format = line.output_format
+        self._saves = uses_workspace(request)
+        if request.kind is not Kind.CLAUDE:
             self.stdout = functools.partial(self._write, 1)
             self.stderr = functools.partial(self._write, 2)
+        elif self.format == "stream-json" and not self._saves:
+            self.events = functools.partial(self._write, 1)
+        elif self.format == "json" and line.has("--verbose") and not self._saves:
+            self.format, self.events = "json-array", self._hold_event
 
     def planned(self, run: Run, under_a_model: bool) -> None:
         self._nested = bool(run.path)
-        if under_a_model and self._kind is Kind.EXEC:
+        if under_a_model and self._kind is not Kind.CLAUDE:
             # The Bash tool cuts long output, so the verdict has to come first.
             self.stdout = functools.partial(self._hold, 1)
             self.stderr = functools.partial(self._hold, 2)
@@ -82,19 +82,20 @@ class Printer(Listener):
         report(result, offers_retry=self._nested)
         self._write(2, result.stderr.encode())
         if result.plan:
-            self._print(_plan_text(result.plan, self._format))
+            self._print(_plan_text(result.plan, self.format))
             return 0
-        self._print("[" * (self._format == "json-array"))
+        self._print("[" * (self.format == "json-array"))
         for descriptor, held in self._held.items():
             with held:
                 held.seek(0)
                 while chunk := held.read(2**16):
                     self._write(descriptor, chunk)
-        if self._format in ("json", "json-array", "stream-json"):
-            text = json.dumps(_result_object(result), ensure_ascii=False, separators=(",", ":"))
-            self._print(text + "]" * (self._format == "json-array") + "\n")
+        if self.format in ("json", "json-array", "stream-json"):
+            self._print(json_line(result, "]" * (self.format == "json-array")))
         else:
-            if self._kind is Kind.CLAUDE and result.text:
+            if self._kind is Kind.CLAUDE and result.path:
+                self._print(saved_line(result))
+            elif self._kind is Kind.CLAUDE and result.text:
                 self._print(result.text.removesuffix("\n") + "\n")
             # On a terminal, stderr has just said it.
             if not result.ok and not (os.isatty(1) and os.isatty(2) and not result.text):
@@ -123,19 +124,25 @@ def report(result: Result, *, offers_retry: bool = False) -> None:
         diagnostics.say("info", f"{result.verdict}, {cost}", **result.summary())
 
 
-def _result_object(result: Result) -> dict[str, Any]:
+def saved_line(result: Result) -> str:
+    """All that a parent gets of an answer that is in the workspace."""
+    columns = (result.outcome.upper(), result.path or result.item, result.reason)
+    return "\t".join(filter(None, columns)) + "\n"
+
+
+def json_line(result: Result, closing: str = "") -> str:
+    """`claude`'s result object, or one like it, with the verdict under `nestguard`."""
     stand_in = {
         "type": "result",
-        "subtype": "error_during_execution",
-        "is_error": True,
-        "total_cost_usd": result.cost_usd,
-        "errors": [result.reason],
+        "subtype": "success" if result.ok else "error_during_execution",
+        "is_error": not result.ok,
+        "total_cost_usd": result.subtree_cost_usd,
     }
-    return {
-        **(result.raw or stand_in),
-        "result": (result.raw or {}).get("result", result.text),
-        "nestguard": result.summary(),
-    }
+    fields = {"result": result.text, **(result.raw or stand_in), "nestguard": result.summary()}
+    if result.path:
+        fields["result"] = saved_line(result).rstrip()
+        fields.pop("structured_output", None)
+    return json.dumps(fields, ensure_ascii=False, separators=(",", ":")) + closing + "\n"
 
 
 def _plan_text(plan: dict[str, Any], output_format: str) -> str:

@@ -9,17 +9,18 @@ from typing import NoReturn
 import click
 
 from nestguard.cli.printing import Printer
-from nestguard.policy.outcomes import signalled
+from nestguard.policy.outcomes import WrongCall, stopped
 from nestguard.policy.runs import UNNAMED, Kind
-from nestguard.supervisor import engine
 from nestguard.supervisor.request import Request, StopHandle
+from nestguard.supervisor.result import Result
+from nestguard.teamwork import single
 
 
 def stop_on_signals() -> StopHandle:
     handle = StopHandle()
 
     def stop(number: int, _frame: object) -> None:
-        handle.request(signalled(number, f"stopped by {signal.Signals(number).name}"))
+        handle.request(stopped(number, signal.Signals(number).name))
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGHUP):
         # `nohup` asks for hangups to be ignored.
@@ -31,7 +32,10 @@ def stop_on_signals() -> StopHandle:
 def supervise(request: Request) -> NoReturn:
     """Run the request, print what it gives, and exit with its code."""
     printer = Printer(request)
-    result = engine.run(request, stop_on_signals(), printer)
+    finish(printer, single.run(request, stop_on_signals(), printer))
+
+
+def finish(printer: Printer, result: Result) -> NoReturn:
     # Nothing is left to stop, and a blocked write must not outlast a signal.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -49,8 +53,8 @@ class RunCommand(click.Command):
             mend = f"Usage: nestguard {self.name} --label NAME [OPTIONS] -- ARGUMENTS"
             kind = Kind.EXEC if self.name == "exec" else Kind.CLAUDE
             rest = words[words.index("--") + 1 :] if "--" in words else []
-            mistake = f"{error.format_message()} {mend}"
-            supervise(Request(kind, _label_in(words), rest, {}, mistake=mistake))
+            refusal = WrongCall(f"{error.format_message()} {mend}")
+            supervise(Request(kind, _label_in(words), rest, {}, refusal=refusal))
 
 
 def _label_in(words: list[str]) -> str:

@@ -10,11 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from nestguard.policy import rules, units
+from nestguard.policy import rules, schedules, units
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.units import MICRO
 
 MAX_DEPTH = 5
+MAX_ATTEMPTS = 20
 
 
 class Parsed:
@@ -65,6 +66,7 @@ UsdOrZero = Annotated[int, Parsed(units.parse_usd, zero=True)]
 Seconds = Annotated[float, Parsed(units.parse_seconds)]
 Count = Annotated[int, Parsed(units.parse_count)]
 Level = Annotated[int, Parsed(units.parse_count, most=MAX_DEPTH)]
+Attempts = Annotated[int, Parsed(units.parse_count, most=MAX_ATTEMPTS)]
 Label = Annotated[str, Parsed(units.parse_label)]
 Strings = Annotated[list[str], Parsed(_strings)]
 AllowRules = Annotated[list[str], Parsed(_tool_rules)]
@@ -123,13 +125,30 @@ class Defaults(Model):
     token_command: str | list[str] | None = None
     wait_for_reset: bool = False
     notify: Notify | None = None
+    handbook: str | None = None
+
+
+@dataclass(eq=False)
+class Brief(Table):
+    """The five things that a delegate must be told. `str()` gives the prompt."""
+
+    goal: str
+    scope: str
+    output: str
+    do_not: str
+    stop_when: str
+
+    def __str__(self) -> str:
+        parts = ((name.replace("_", " ").capitalize(), text) for name, text in vars(self).items())
+        return "\n\n".join(f"## {title}\n{text.strip()}" for title, text in parts)
 
 
 @dataclass(repr=False, eq=False)
 class Job(Defaults):
-    schedule: str | None = None
+    schedule: Annotated[str, Parsed(schedules.parse_schedule)] | None = None
     prompt: str | None = None
     prompt_file: str | None = None
+    brief: Brief | None = None
     command: str | list[str] | None = None
     cwd: str | None = None
     env: dict[str, str] = field(default_factory=dict)
@@ -142,6 +161,11 @@ class Job(Defaults):
     status_file: str | None = None
     require_status: bool = False
     optional: bool = False
+    attempts: Attempts | None = None
+    responsibilities: Strings = field(default_factory=list)
+    escalate: Strings = field(default_factory=list)
+    chapters: Strings = field(default_factory=list)
+    output_schema: str | None = None
 
 
 def argv_of(command: str | list[str]) -> list[str]:

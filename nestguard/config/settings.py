@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nestguard.config import places
-from nestguard.config.schema import Job, Limits
+from nestguard.config.schema import Brief, Job, Limits
 from nestguard.config.text import parse_toml, read_text
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.rules import FORCE_PUSH
@@ -48,7 +48,9 @@ class Settings:
     def job(self, label: str, level: int = 1) -> Job:
         """The settings for a label, without its secrets."""
         merged = {**self.values, **self.values["levels"].get(str(level), {}), **self.stated(label)}
-        return Job(**{key: value for key, value in merged.items() if key in _JOB_KEYS})
+        job = Job(**{key: value for key, value in merged.items() if key in _JOB_KEYS})
+        job.brief = Brief(**merged["brief"]) if "brief" in merged else None
+        return job
 
     def for_tree(self, root_label: str) -> Settings:
         """With the limits of the root's job in force. Its calendar caps stay its own."""

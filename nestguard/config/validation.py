@@ -19,7 +19,7 @@ from nestguard.policy.outcomes import WrongCall
 T = TypeVar("T")
 MAX_FAULTS_SHOWN = 3
 # Relative to the file that names them.
-PATH_KEYS = {"claude", "cwd", "prompt_file"}
+PATH_KEYS = {"claude", "cwd", "handbook", "output_schema", "prompt_file"}
 
 
 @dataclass
@@ -29,7 +29,7 @@ class JobTable(Job, Limits):
     limits: Limits | None = None
 
     def __post_init__(self) -> None:
-        work = [key for key in ("prompt", "prompt_file", "command") if getattr(self, key)]
+        work = [key for key in ("prompt", "prompt_file", "brief", "command") if getattr(self, key)]
         if len(work) > 1:
             raise ValueError(f"has both {work[0]} and {work[1]}; keep one")
 

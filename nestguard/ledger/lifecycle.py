@@ -21,7 +21,8 @@ UNTIL_RESET = "the usage limit has not reset yet"
 def enter(ledger: Ledger, run: Run, settings: Settings) -> None:
     """Record a run as waiting."""
     with ledger.write():
-        for other in runs.live(ledger):
+        live = runs.live(ledger)
+        for other in live:
             if run.exclusive and other.exclusive and other.label == run.label:
                 raise Refusal(
                     Cause.OVERLAP,
@@ -32,7 +33,9 @@ def enter(ledger: Ledger, run: Run, settings: Settings) -> None:
                     f"{other.key} is running with the status file {run.status_file}; "
                     "give each run a --status-file of its own"
                 )
-        run.attempt = max(run.attempt, runs.attempts_in_tree(ledger, run.tree, run.task) + 1)
+        # An optional branch, such as one trial of a comparison, counts for itself.
+        apart = [other.id for other in live if other.optional and other.id in run.path]
+        run.attempt = runs.failed_attempts(ledger, run, apart[-1] if apart else run.tree) + 1
         run.settings = run.settings or runs.store_settings(ledger, settings.values)
         runs.insert(ledger, run)
 

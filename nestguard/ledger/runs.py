@@ -19,8 +19,8 @@ _FIELDS = [field.name for field in dataclasses.fields(Run)]
 
 
 def _verdict(text: str) -> Verdict:
-    outcome, code, cause, reason, below, origin = json.loads(text)
-    return Verdict(Outcome(outcome), code, Cause(cause), reason, tuple(below), origin)
+    outcome, code, cause, reason, below, *rest = json.loads(text)
+    return Verdict(Outcome(outcome), code, Cause(cause), reason, tuple(below), *rest)
 
 
 _JSON_DECODERS: dict[str, Callable[[str], Any]] = {
@@ -148,9 +148,11 @@ def stop_reason(ledger: Ledger, run_id: str) -> Verdict | None:
     return _verdict(text) if text else None
 
 
-def attempts_in_tree(ledger: Ledger, tree: str, task: str) -> int:
-    sql = "SELECT count(*) FROM runs WHERE tree = ? AND task = ? AND outcome IS NOT 'refused'"
-    return int(ledger.value(sql, (tree, task)))
+def failed_attempts(ledger: Ledger, run: Run, below: str) -> int:
+    """At this run's task, among the descendants of `below`."""
+    sql = """SELECT count(*) FROM runs WHERE tree = ? AND task = ? AND instr(path, ?)
+        AND outcome IN ('failed', 'partial') AND kind != 'group'"""
+    return int(ledger.value(sql, (run.tree, run.task, f'"{below}"')))
 
 
 def label_has_run(ledger: Ledger, label: str) -> bool:

@@ -46,6 +46,15 @@ def pools(branch: Sequence[Run], live: Sequence[Run]) -> list[Purse]:
     ]
 
 
+def _within_reach(run: Run, purse: Purse) -> int:
+    return purse.unspent - sum(h.unspent for h in purse.holders if h.id in run.path)
+
+
+def within_reach(run: Run, purses: Sequence[Purse]) -> int:
+    """The most that a run could get, once others have returned what they do not spend."""
+    return min(_within_reach(run, purse) for purse in purses)
+
+
 def reclaimed(run: Run, purses: Sequence[Purse]) -> int:
     """A lender's allowance once it has taken back what is free, up to its cap."""
     rooms = [p.unspent - sum(h.unspent for h in p.holders if h.id != run.id) for p in purses]
@@ -85,7 +94,7 @@ def _money(run: Run, working: Sequence[Run], purses: Sequence[Purse], min_usd: i
     moving = {ident for worker in working for ident in (worker.id, *worker.path)}
     rooms = []
     for purse in purses:
-        most = purse.unspent - sum(h.unspent for h in purse.holders if h.id in run.path)
+        most = _within_reach(run, purse)
         others = [h for h in purse.holders if h.id not in run.path and h.unspent]
         free = most - sum(h.unspent for h in others)
         # A root holds nothing that others wait for, so it may wait for anyone.

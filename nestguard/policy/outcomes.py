@@ -34,6 +34,7 @@ class Cause(StrEnum):
     RUNS = "runs"
     PAUSE = "pause"
     OVERLAP = "overlap"
+    WORKSPACE = "workspace"
     UNGUARDED = "unguarded"
     LEDGER = "ledger"
     CALL = "call"
@@ -45,6 +46,7 @@ class Cause(StrEnum):
     NOT_EXECUTABLE = "not_executable"
     NOT_FOUND = "not_found"
     SIGNAL = "signal"
+    STOPPED = "stopped"
 
 
 _CODE_OF_CAUSE = {
@@ -76,6 +78,8 @@ class Verdict(NamedTuple):
     # The `label@Ln` of each descendant on the way to the cause, and the id of the last.
     below: tuple[str, ...] = ()
     origin: str = ""
+    # For a map or a series of attempts, which would only repeat its child's label in the chain.
+    speaks_for_child: bool = False
 
     @classmethod
     def of(cls, outcome: Outcome, cause: Cause, reason: str, code: int | None = None) -> Verdict:
@@ -90,7 +94,10 @@ class Verdict(NamedTuple):
     def line(self, key: str) -> str:
         """E.g. `dept@L1 > worker@L2: FAILED: 3 tests`, for the run named `key`."""
         reason = f": {self.reason}" if self.reason else ""
-        return f"{' > '.join((key, *self.below))}: {self.outcome.upper()}{reason}"
+        return f"{' > '.join(self.chain(key))}: {self.outcome.upper()}{reason}"
+
+    def chain(self, key: str) -> tuple[str, ...]:
+        return self.below if self.speaks_for_child else (key, *self.below)
 
 
 OK = Verdict.of(Outcome.OK, Cause.NONE, "")
@@ -106,6 +113,11 @@ def partial(cause: Cause, reason: str) -> Verdict:
 
 def signalled(number: int, reason: str) -> Verdict:
     return failed(Cause.SIGNAL, reason, 128 + number)
+
+
+def stopped(number: int, by: str) -> Verdict:
+    """Somebody wanted the run to end."""
+    return failed(Cause.STOPPED, f"stopped by {by}", 128 + number)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

@@ -149,5 +149,5 @@ def _inherited(child: Run, verdict: Verdict) -> Verdict:
     outcome = Outcome.FAILED if verdict.outcome is Outcome.FAILED else Outcome.PARTIAL
     reason = f"refused: {verdict.reason}" if verdict.outcome is Outcome.REFUSED else verdict.reason
     return Verdict.of(outcome, Cause.CHILD, reason)._replace(
-        below=(child.key, *verdict.below), origin=verdict.origin or child.id
+        below=verdict.chain(child.key), origin=verdict.origin or child.id
     )

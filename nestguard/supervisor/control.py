@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from nestguard.ledger import lifecycle, runs
 from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import signalled
+from nestguard.policy.outcomes import stopped
 from nestguard.policy.runs import Run
 from nestguard.supervisor import reaper
 
-STOPPED = signalled(signal.SIGTERM, "stopped by `nestguard stop`")
+STOPPED = stopped(signal.SIGTERM, "`nestguard stop`")
 
 
 def stop(ledger: Ledger, tops: Sequence[Run]) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import psutil
 
-from nestguard.policy.runs import RUN_ID, Run
+from nestguard.policy.runs import RUN_ID, Kind, Run
 
 _GONE = (psutil.Error, OSError)
 # Start times are derived from the boot time, which moves when the clock is adjusted.
@@ -93,7 +93,12 @@ class Family:
     def add_recorded(self, run: Run) -> psutil.Process | None:
         """Take in a run's process from the ledger, unless its pid has been reused."""
         with contextlib.suppress(*_GONE):
-            if run.pid and _is_process_of(process := psutil.Process(run.pid), run):
+            # A group's process is its supervisor: somebody's script.
+            if (
+                run.kind is not Kind.GROUP
+                and run.pid
+                and _is_process_of(process := psutil.Process(run.pid), run)
+            ):
                 self._take(process)
                 return process
         return None

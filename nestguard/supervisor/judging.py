@@ -50,9 +50,10 @@ class Work:
         gave_up = OK
         if (call := self._conversation.gave_up_on) and ending.ok and check is not OK:
             gave_up = failed(Cause.TOOLS, f"it ended on the denied call {call}; allow that tool")
+        stop = node.stopping or OK
         if node.stopping:
-            # Descendants that were stopped with it only repeat the reason.
-            ending, check, gave_up = node.stopping, None, OK
+            ending, check, gave_up = OK, None, OK
+        # Descendants that were stopped with it only repeat the reason.
         children = (
             verdict
             for child, verdict in unexcused(runs.ended_children(node.ledger, run.id))
@@ -60,7 +61,7 @@ class Work:
         )
         self.faults = [
             verdict._replace(reason=node.log.mask.text(verdict.reason))
-            for verdict in (ending, untouched, gave_up, *children, claim, check or OK)
+            for verdict in (stop, untouched, ending, gave_up, *children, claim, check or OK)
             if not verdict.ok
         ]
         return _explained(worst(self.faults), self.faults)

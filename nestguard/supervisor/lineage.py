@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
+from nestguard.policy import rights
 from nestguard.policy.outcomes import Cause, Refusal
-from nestguard.policy.runs import RUN_ID, Run, State
+from nestguard.policy.runs import RUN_ID, Kind, Run, State
 
 
-def enclosing_run(ledger: Ledger, handle: str | None = None) -> Run | None:
+def enclosing_run(ledger: Ledger, in_process: str | None = None) -> Run | None:
     """The live run that this process belongs to, or None at a root."""
-    handle = handle or os.environ.get(RUN_ID)
     live = {run.id: run for run in runs.live(ledger) if run.state is State.RUNNING}
+    if in_process:
+        if in_process not in live:
+            raise Refusal(Cause.ORPHANED, "the tree has ended; start runs inside it")
+        return live[in_process]
+    handle = os.environ.get(RUN_ID)
     named = live.get(handle or "")
     deeper = [run for run in live.values() if not (named and named.within(run.id))]
     # Variables can be dropped or reset, so ancestry decides whenever another run could be meant.
@@ -30,6 +36,24 @@ def enclosing_run(ledger: Ledger, handle: str | None = None) -> Run | None:
             "(outside any tree, unset it)",
         )
     return named
+
+
+def calling_model(above: Sequence[Run]) -> Run | None:
+    """The `claude` run whose shell a call comes from, given the call's ancestors."""
+    processes = [run for run in above if run.kind is not Kind.GROUP]
+    return processes[-1] if processes and processes[-1].kind is Kind.CLAUDE else None
+
+
+def ancestors(ledger: Ledger, in_process: str | None = None) -> list[Run]:
+    """The runs above a call, root first."""
+    parent = enclosing_run(ledger, in_process)
+    return [*(runs.get(ledger, ident) for ident in parent.path), parent] if parent else []
+
+
+def require_access(above: Sequence[Run], path: str, tool: str, what: str) -> None:
+    """nestguard must not Read or Write for a model what its own tools could not."""
+    if (model := calling_model(above)) and model.rights:
+        rights.require_file(model.rights, model.cwd, path, tool, what)
 
 
 def require_owner(ledger: Ledger, what: str) -> None:

@@ -14,7 +14,7 @@ from nestguard.claude import login, program
 from nestguard.config import places
 from nestguard.ledger import events, lifecycle, runs
 from nestguard.ledger.database import Ledger, LedgerError
-from nestguard.policy.outcomes import Cause, Refusal, Verdict, failed, partial, signalled
+from nestguard.policy.outcomes import Cause, Refusal, Verdict, failed, partial, stopped
 from nestguard.policy.runs import Kind, State
 from nestguard.policy.units import format_seconds
 from nestguard.supervisor import environment, liveness, reaper, status_file
@@ -227,7 +227,7 @@ class Node(contextlib.ExitStack):
 def verdict_for(error: BaseException) -> Verdict:
     """For an exception that cuts a supervisor short."""
     if isinstance(error, KeyboardInterrupt):
-        return signalled(signal.SIGINT, "stopped by SIGINT")
+        return stopped(signal.SIGINT, "SIGINT")
     if isinstance(error, LedgerError):
         return failed(Cause.LEDGER, str(error))
     if isinstance(error, Refusal | CannotStart):

@@ -10,10 +10,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from nestguard.claude import arguments
 from nestguard.claude.launch import Launch
 from nestguard.claude.protocol import Event
 from nestguard.config import places
-from nestguard.config.schema import MAX_DEPTH
+from nestguard.config.schema import MAX_ATTEMPTS, MAX_DEPTH, Job
 from nestguard.config.settings import Settings
 from nestguard.policy import rights, rules, units
 from nestguard.policy.outcomes import Cause, Refusal, WrongCall
@@ -67,12 +68,21 @@ class Plan:
     """Fills in a draft run. Every step may raise a Refusal."""
 
     def __init__(
-        self, run: Run, request: Request, settings: Settings, parent: Run | None, home: str
+        self, run: Run, request: Request, settings: Settings, above: Sequence[Run], home: str
     ) -> None:
-        self.run, self.request, self.settings, self.parent = run, request, settings, parent
+        self.run, self.request, self.settings, self.above = run, request, settings, above
+        self.parent = parent = above[-1] if above else None
         self.home = home
         self.options = request.options
-        self.job = settings.job(run.label, run.level)
+        self.job = job = settings.job(run.label, run.level)
+        if request.wraps:
+            self.job = Job(cwd=job.cwd, protect=job.protect, optional=job.optional)
+        wrapped = parent and parent.kind is Kind.GROUP and parent.label == run.label
+        # A wrapping group has applied the job's limits already, or options that beat them.
+        self._job_limits = {} if wrapped else settings.stated(run.label)
+        #: Whether the owner, not a run, makes this call.
+        self.at_the_top = all(run.kind is Kind.GROUP for run in above)
+        self.attempts = 1
         self.parent_rights = (parent and parent.rights) or rights.UNLIMITED
         self.notices: list[str] = []
         self.checks: list[str] = []
@@ -96,7 +106,7 @@ class Plan:
     def _asked(self, option: str, key: str, parse: Callable[[object], N]) -> N | None:
         """The caller's value, else the job's. Below the root, the lower of the two."""
         given = parsed(f"--{option.replace('_', '-')}", self.options.get(option), parse)
-        stated: N | None = self.settings.stated(self.run.label).get(key)
+        stated: N | None = self._job_limits.get(key)
         if self.parent and given is not None and stated is not None:
             return min(given, stated)
         return _first(given, stated)
@@ -119,7 +129,9 @@ class Plan:
         )
         given = parsed("--max-depth", self.options.get("max_depth"), depth)
         if parent:
-            stated = self.settings.stated(run.label).get("max_depth")
+            stated = self._job_limits.get("max_depth")
+            # A parent in this same process has read the variable already.
+            variable = None if parent.supervisor_pid == run.supervisor_pid else variable
             run.max_depth = min(
                 d for d in (given, variable, stated, parent.max_depth) if d is not None
             )
@@ -138,21 +150,33 @@ class Plan:
         run.max_parallel = self._asked("max_parallel", "max_parallel", units.parse_count)
         run.max_runs = self._asked("max_runs", "max_runs", units.parse_count)
         timeout = self._asked("timeout", "timeout", units.parse_seconds)
-        if run.kind is Kind.CLAUDE:
-            level_cap = limits.level_usd[min(run.level, len(limits.level_usd)) - 1]
-            usual = self.job.max_budget_usd or level_cap
-            asked = _first(asked_cap, self.options.get("max_budget_usd"))
-            run.cap = parsed("--max-budget-usd", asked, units.parse_usd) or usual
-            if self.parent:
-                run.cap = min(run.cap, usual)
+        level_cap = limits.level_usd[min(max(run.level, 1), len(limits.level_usd)) - 1]
+        usual = self.settings.job(run.label).max_budget_usd or level_cap
+        asked = _first(asked_cap, self.options.get("max_budget_usd"))
+        cap = parsed("--max-budget-usd", asked, units.parse_usd) or usual
+        cap = cap if self.at_the_top else min(cap, usual)
         if self.parent:
             run.deadline = min(self.parent.deadline, run.created + (timeout or units.MAX_SECONDS))
         else:
             run.deadline = run.created + (timeout or limits.timeout)
-            run.pool = run.pool or limits.tree_usd or max(DEFAULT_TREE_USD, run.cap)
+            run.pool = run.pool or limits.tree_usd or max(DEFAULT_TREE_USD, cap)
             run.max_parallel = run.max_parallel or limits.max_parallel
             run.max_runs = run.max_runs or limits.max_runs
-        run.cap = min(run.cap, run.pool or run.cap)
+        run.cap = min(cap, run.pool or cap) if run.kind is Kind.CLAUDE else 0
+
+    def set_attempts(self) -> None:
+        given = parsed(
+            "--attempts",
+            self.options.get("attempts"),
+            lambda n: units.parse_count(n, 1, MAX_ATTEMPTS),
+        )
+        limit = given or self.job.attempts or 0
+        if self.request.attempt:
+            self.run.max_attempts = self.request.attempt.limit
+        elif limit > 1 and any(run.max_attempts > 1 for run in self.above):
+            self.notices.append("one attempt only, because a run above it retries")
+        else:
+            self.attempts, self.run.max_attempts = limit or 1, limit
 
     def anchored(self, rule_list: Sequence[str]) -> list[str]:
         return rules.anchored(rule_list, self.run.cwd, os.path.expanduser("~"))
@@ -207,6 +231,7 @@ class Plan:
             if not self.request.argv:
                 raise WrongCall("no command was given; put it after --")
             rights.require_command(self.parent_rights, command, "the command")
-        self.set_bounds()
+        line = arguments.parse(self.request.argv if self.request.wraps else ())
+        self.set_bounds(line.last("--max-budget-usd"))
         self.set_rights(self.listed_tools())
         self.set_checks()

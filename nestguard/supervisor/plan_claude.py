@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from nestguard.claude import arguments, program, protocol
-from nestguard.claude.arguments import CommandLine
+from nestguard.claude.arguments import CommandLine, Flag
 from nestguard.claude.launch import Launch
+from nestguard.config import roles
 from nestguard.config.schema import Model
 from nestguard.config.text import MAX_TEXT_BYTES, read_text
 from nestguard.policy import rights, rules
@@ -17,7 +18,8 @@ from nestguard.supervisor.request import StopHandle
 def complete(plan: Plan, stop: StopHandle) -> None:
     run, job, limits = plan.run, plan.job, plan.settings.limits
     own = arguments.parse(plan.request.argv)
-    line = CommandLine([*arguments.parse(job.claude_args).flags, *own.flags], own.words)
+    schema = [Flag("--json-schema", (read_text(job.output_schema),))] if job.output_schema else []
+    line = CommandLine([*schema, *arguments.parse(job.claude_args).flags, *own.flags], own.words)
     arguments.check(line)
     for flag in own.flags:
         if flag.name in arguments.NEED_ALL_OF_BASH:
@@ -40,6 +42,7 @@ def complete(plan: Plan, stop: StopHandle) -> None:
         )
     _set_prompt(plan, line, stop)
     plan.set_task(plan.prompt)
+    plan.set_attempts()
     choices = {
         name: line.last(f"--{name.replace('_', '-')}")
         or plan.options.get(name)
@@ -54,6 +57,7 @@ def complete(plan: Plan, stop: StopHandle) -> None:
         allow=allow,
         deny=run.rights.deny,
         model=Model(**choices),  # type: ignore[arg-type]
+        role=roles.describe(job),
         required_status_file=run.status_file if plan.require_status else None,
     )
 
@@ -92,7 +96,10 @@ def _can_report(offered: list[str], allow: list[str], status_file: str) -> bool:
 
 
 def _set_prompt(plan: Plan, line: CommandLine, stop: StopHandle) -> None:
-    request, job = plan.request, plan.job
+    request = plan.request
+    if request.attempt:
+        _, plan.prompt, plan.messages = request.attempt
+        return
     given = [text for text in (request.prompt, line.prompt) if text is not None]
     if path := plan.path(plan.options.get("prompt_file"), None):
         given.append(read_text(path))
@@ -107,7 +114,7 @@ def _set_prompt(plan: Plan, line: CommandLine, stop: StopHandle) -> None:
         plan.prompt, plan.messages = piped, protocol.user_messages(piped)
     else:
         if not given and not piped:
-            given = [read_text(job.prompt_file) if job.prompt_file else job.prompt or ""]
+            given = [roles.prompt_of(plan.job)]
         plan.prompt = "\n".join(text for text in (*given, piped) if text)
         plan.messages = [protocol.user_message(plan.prompt)]
     if not plan.prompt.strip() and stop.verdict is None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, cast
 
-from nestguard.policy.outcomes import Verdict
+from nestguard.policy.outcomes import Refusal, Verdict
 from nestguard.policy.runs import Kind, Run
 
 Strings = str | Sequence[str]
@@ -32,12 +32,26 @@ class Options(TypedDict, total=False):
     status_file: PathLike | None
     require_status: bool
     prompt_file: PathLike | None
+    attempts: int | str | None
+    workspace: PathLike | None
+    phase: str | None
     model: str | None
     fallback_model: str | None
     effort: str | None
     cwd: PathLike | None
     env: Mapping[str, str] | None
     dry_run: bool
+
+
+# These hold for a whole map or series of attempts, not for each run in it.
+SHARED_OPTIONS = ("max_depth", "max_parallel", "max_runs", "timeout", "tree_budget", "protect")
+
+
+def split_options(options: Options) -> tuple[Options, Options]:
+    """Those for a wrapping group, and those for each run in it."""
+    shared = {k: v for k, v in options.items() if k in (*SHARED_OPTIONS, "task", "cwd")}
+    own = {k: v for k, v in options.items() if k not in SHARED_OPTIONS}
+    return cast(Options, shared), cast(Options, own)
 
 
 class StopHandle:
@@ -48,6 +62,14 @@ class StopHandle:
 
     def request(self, verdict: Verdict) -> None:
         self.verdict = self.verdict or verdict
+
+
+class Attempt(NamedTuple):
+    """One of a series, whose prompt was read once for all."""
+
+    limit: int
+    prompt: str
+    messages: list[dict[str, Any]]
 
 
 class Request(NamedTuple):
@@ -66,8 +88,13 @@ class Request(NamedTuple):
     parent: str | None = None
     # A group's work, called on a thread of its own. It must return once the handle is set.
     body: Callable[[Run, StopHandle], Verdict] | None = None
-    # A wrong call that was noticed before the engine, to be recorded like any other.
-    mistake: str | None = None
+    # For a group that only holds runs of its own label, and leaves the job's checks to them.
+    wraps: bool = False
+    # A refusal that was noticed before the engine, to be recorded like any other.
+    refusal: Refusal | None = None
+    attempt: Attempt | None = None
+    # Called with the answer before the run is settled, so that a failure to keep it counts.
+    keep: Callable[[Run, Verdict, str], None] | None = None
 
 
 class Listener:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, NamedTuple
 
 from nestguard.config import places
-from nestguard.policy.outcomes import Cause, Outcome, Verdict
+from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict
 from nestguard.policy.runs import Run
 from nestguard.policy.units import to_usd
 
@@ -32,6 +33,10 @@ class Result(NamedTuple):
     #: False when a run died between two readings, so that the costs are lower bounds.
     cost_exact: bool
     session_id: str
+    attempt: int = 1
+    #: For an item of a map, its name; and with a workspace, the file that holds the answer.
+    item: str | None = None
+    path: str | None = None
     text: str = ""
     structured_output: Any = None
     #: Further failures, in the form of `verdict`.
@@ -59,6 +64,17 @@ class Result(NamedTuple):
         return {name: value for name, value in self._asdict().items() if name not in output}
 
 
+def spoken_for(child: Result) -> Verdict:
+    """A child's verdict as that of the group that wraps it."""
+    if child.ok:
+        return OK
+    # A log's folder is named after its run.
+    origin = os.path.basename(os.path.dirname(child.log or ""))
+    return Verdict(
+        child.outcome, child.exit_code, child.cause, child.reason, child.chain, origin, True
+    )
+
+
 class RunFailed(Exception):
     """A run was refused, was cut short, or failed."""
 
@@ -81,11 +97,12 @@ def result_of(run: Run, verdict: Verdict, home: str | None) -> Result:
         exit_code=verdict.code,
         cause=verdict.cause,
         reason=verdict.reason,
-        chain=() if verdict.ok else (run.key, *verdict.below),
+        chain=() if verdict.ok else verdict.chain(run.key),
         verdict=verdict.line(run.key),
         log=home and places.log_file(home, verdict.origin or run.id),
         cost_usd=to_usd(run.spent),
         subtree_cost_usd=to_usd(run.subtree_spent),
         cost_exact=run.subtree_exact,
         session_id=run.session_id,
+        attempt=run.attempt,
     )

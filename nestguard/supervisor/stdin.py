@@ -16,6 +16,11 @@ from nestguard.supervisor.request import StopHandle
 FIRST_BYTE_SECONDS = 3.0
 
 
+def has_spoken() -> bool:
+    """Whether stdin is no terminal, and brings data or its end soon enough."""
+    return not os.isatty(0) and bool(select.select([0], [], [], FIRST_BYTE_SECONDS)[0])
+
+
 def read(has_prompt: bool, deadline: float, stop: StopHandle, notices: list[str]) -> str:
     try:
         mode = os.fstat(0).st_mode

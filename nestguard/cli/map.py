@@ -1,0 +1,74 @@
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+
+from nestguard.cli.options import given, run_options
+from nestguard.cli.progress import MapPrinter
+from nestguard.cli.supervising import RunCommand, finish, stop_on_signals
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.runs import Kind
+from nestguard.supervisor import lineage, stdin
+from nestguard.supervisor.request import Request
+from nestguard.teamwork import fanout, items
+
+
+class _MapCommand(RunCommand):
+    """Items stand before `--`, and the `claude` command line after it."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        at = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:at])
+        ctx.params["claude_args"] = args[at + 1 :]
+        return rest
+
+
+@click.command("map", cls=_MapCommand)
+@run_options(without=("allowed-tools",))
+@click.option("--items", "file", metavar="FILE", help="A file of lines, CSV or JSON Lines.")
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(items.FORMATS, case_sensitive=False),
+    help="The form of the items, where the file's name and content do not show it.",
+)
+@click.option("--jobs", "-j", metavar="N", help="Items at a time: max_parallel by default.")
+@click.option("--fail-fast", is_flag=True, help="Stop the others once an item is not OK.")
+@click.option("--resume", is_flag=True, help="Skip items that ended OK with the same prompt.")
+@click.argument("listed", nargs=-1, metavar="[ITEM]... -- CLAUDE_ARGS...")
+def command(
+    label: str,
+    listed: tuple[str, ...],
+    claude_args: list[str],
+    file: str | None,
+    form: str | None,
+    **options: Any,
+) -> None:
+    """Run one prompt for each item, as one tree with one budget.
+
+    Items come from the arguments, --items or stdin. {} in the prompt, in --verify and in
+    --status-file stands for the item, and {column} for one of its columns:
+
+    \b
+      nestguard map --label book --items chapters.txt -- -p "Edit {}" --allowedTools "Read,Edit"
+    """
+
+    def supply(wanted: Sequence[str]) -> Iterable[items.Source]:
+        if listed and file:
+            raise WrongCall("items were given twice; keep the arguments or --items")
+        if file not in (None, "-"):
+            with Ledger() as ledger:
+                above = lineage.ancestors(ledger)
+            lineage.require_access(above, os.path.realpath(file), "Read", "--items")
+        elif not (listed or file or stdin.has_spoken()):
+            raise WrongCall("no items were given; name them before --, or use --items FILE")
+        return listed or items.read(file or "-", wanted, form)
+
+    manner = fanout.Manner(*(options.pop(name) for name in fanout.Manner._fields))
+    request = Request(Kind.CLAUDE, label, claude_args, given(options))
+    printer = MapPrinter(request)
+    finish(printer, fanout.run_map(request, supply, manner, stop_on_signals(), printer))

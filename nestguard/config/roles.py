@@ -1,0 +1,46 @@
+"""A job's table as a job description."""
+
+from __future__ import annotations
+
+import os
+
+from nestguard.config.schema import Job
+from nestguard.config.text import read_text
+from nestguard.policy.outcomes import WrongCall
+
+FOUNDATION = "foundation"
+# It travels as one argument, and Linux allows 128 KiB.
+MAX_ROLE_BYTES = 100_000
+_SHIPPED = os.path.join(os.path.dirname(__file__), "handbook")
+
+
+def prompt_of(job: Job) -> str:
+    return read_text(job.prompt_file) if job.prompt_file else str(job.brief or job.prompt or "")
+
+
+def _chapter(job: Job, name: str) -> str:
+    file = f"{name.removesuffix('.md')}.md"
+    paths = [os.path.join(folder, file) for folder in (job.handbook, _SHIPPED) if folder]
+    if found := next(filter(os.path.isfile, paths), None):
+        return read_text(found).strip()
+    if job.handbook is None:
+        raise WrongCall(f'the chapter {name} needs a folder; set handbook = "FOLDER"')
+    raise WrongCall(f"the handbook has no chapter {name}; write {paths[0]}")
+
+
+def _section(title: str, points: list[str]) -> str:
+    return "\n".join([f"# {title}", *(f"- {point}" for point in points)]) if points else ""
+
+
+def describe(job: Job) -> str:
+    """The foundation comes first, so that every role shares the start of its prompt."""
+    chapters = dict.fromkeys([FOUNDATION] * bool(job.handbook) + job.chapters)
+    parts = [
+        *(_chapter(job, name) for name in chapters),
+        _section("Your responsibilities", job.responsibilities),
+        _section("Stop, and report PARTIAL with the reason, when", job.escalate),
+    ]
+    text = "\n\n".join(filter(None, parts))
+    if len(text.encode()) > MAX_ROLE_BYTES:
+        raise WrongCall(f"the job's chapters are over {MAX_ROLE_BYTES:,} bytes; name fewer")
+    return text
