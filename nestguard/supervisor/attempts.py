@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable
 
 from nestguard.claude import protocol
+from nestguard.config import places
 from nestguard.policy.outcomes import Cause, Outcome, Verdict
 from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor.plan import Plan
@@ -36,6 +39,7 @@ def run_series(plan: Plan, stop: StopHandle, listener: Listener, engine: Engine)
             if not _is_worth_retrying(last, plan.attempts) or handle.verdict:
                 break
             attempt = _told_why(plan, last)
+        _share_answer(plan.home, tried[-1], group)
         return spoken_for(tried[-1])
 
     group = plan.request._replace(kind=Kind.GROUP, options=shared, body=body, wraps=True, keep=None)
@@ -49,6 +53,11 @@ def run_series(plan: Plan, stop: StopHandle, listener: Listener, engine: Engine)
         cost_usd=round(sum(each.cost_usd for each in tried), 6),
         verdict=tried[-1].verdict if whole.ok else whole.verdict,
     )
+
+
+def _share_answer(home: str, last: Result, group: Run) -> None:
+    with contextlib.suppress(OSError):
+        os.link(places.answer_file(home, last.run_id), places.answer_file(home, group.id))
 
 
 def _is_worth_retrying(last: Result, limit: int) -> bool:

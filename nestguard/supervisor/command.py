@@ -10,12 +10,15 @@ from collections.abc import Sequence
 
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.login import OAUTH_TOKEN
+from nestguard.config import places
 from nestguard.config.schema import argv_of
 from nestguard.policy.outcomes import OK, Cause, Verdict, failed
 from nestguard.supervisor import environment
 from nestguard.supervisor.node import Node
 from nestguard.supervisor.output import Output
 from nestguard.supervisor.process import Child
+
+ANSWER_FILE = "NESTGUARD_ANSWER_FILE"
 
 
 def _run(
@@ -65,6 +68,7 @@ def execute(node: Node) -> tuple[Verdict, str]:
 def verify(node: Node, command: str) -> Verdict:
     # A check often runs code that the model wrote.
     env = {name: value for name, value in node.env.items() if name != OAUTH_TOKEN}
+    env[ANSWER_FILE] = places.answer_file(node.ledger.home, node.run.id)
     out, err = Output(node.log, "stdout"), Output(node.log, "stderr")
     code = _run(node, argv_of(command), env, subprocess.DEVNULL, out, err)
     node.event("verified", command=node.log.mask.text(command), code=code)

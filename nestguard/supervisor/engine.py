@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nestguard.config import places
 from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.policy import units
 from nestguard.policy.outcomes import Cause, Refusal, Verdict, WrongCall, failed, worst
@@ -105,11 +104,6 @@ def _supervise(node: Node) -> Result:
 
 
 def _kept(node: Node, verdict: Verdict, answer: str) -> Verdict:
-    if answer:
-        # The caller gets the answer in any case; this copy is for messages and reports.
-        with contextlib.suppress(OSError):
-            masked = node.log.mask.text(answer).encode(errors="replace")
-            places.write_atomically(places.answer_file(node.ledger.home, node.run.id), masked)
     try:
         if keep := node.plan.request.keep:
             keep(node.run, verdict, answer)

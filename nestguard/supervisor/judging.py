@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from nestguard.config import places
 from nestguard.ledger import events, runs
 from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, failed, worst
 from nestguard.policy.runs import Kind, unexcused
@@ -37,6 +39,8 @@ class Work:
         if protected and not before:
             node.notice("--protect matches no file yet")
         ending = self._perform()
+        if run.kind is not Kind.GROUP:
+            self._save_answer()
         claim = status_file.claim(run.status_file, node.plan.require_status and not node.stopping)
         untouched = protection.judge(protected, before, run.cwd)
         check = None
@@ -54,11 +58,12 @@ class Work:
         if node.stopping:
             ending, check, gave_up = OK, None, OK
         # Descendants that were stopped with it only repeat the reason.
-        children = (
+        children = [
             verdict
             for child, verdict in unexcused(runs.ended_children(node.ledger, run.id))
             if not (node.stopping and child.verdict == node.stopping)
-        )
+        ]
+        children.reverse()  # The first to go wrong is the likeliest cause.
         self.faults = [
             verdict._replace(reason=node.log.mask.text(verdict.reason))
             for verdict in (stop, untouched, ending, gave_up, *children, claim, check or OK)
@@ -95,6 +100,13 @@ class Work:
         if worker.error:
             raise worker.error
         return endings[0]
+
+    def _save_answer(self) -> None:
+        """A copy for checks, messages and reports. The caller gets the answer in any case."""
+        node = self._node
+        masked = node.log.mask.text(self.output()["text"]).encode(errors="replace")
+        with contextlib.suppress(OSError):
+            places.write_atomically(places.answer_file(node.ledger.home, node.run.id), masked)
 
     def _verify(self) -> Verdict:
         for check in self._node.plan.checks:

@@ -6,6 +6,7 @@ import getpass
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
@@ -36,11 +37,13 @@ class Offline:
         self.state = folder / "state"
         for path in (self.home, self.project, folder / "tmp"):
             path.mkdir(parents=True, exist_ok=True)
+        # An npm install of Claude Code starts through `env node`.
+        node = shutil.which("node") if claude.resolve().suffix == ".js" else None
         self.env = {
             "HOME": str(self.home),
             "USER": getpass.getuser(),
             "TMPDIR": str(folder / "tmp"),
-            "PATH": os.defpath,
+            "PATH": f"{os.defpath}:{os.path.dirname(node)}" if node else os.defpath,
             "SHELL": "/bin/bash",
             "ANTHROPIC_BASE_URL": api.url,
             "ANTHROPIC_API_KEY": MADE_UP_KEY,

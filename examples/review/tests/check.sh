@@ -1,0 +1,4 @@
+#!/bin/sh
+set -e
+[ "$(sh shipping.sh 99)" = 5 ]
+[ "$(sh shipping.sh 100)" = 0 ]
