@@ -2,9 +2,46 @@
 
 from __future__ import annotations
 
-from nestguard.ledger.database import Ledger
+import contextlib
+import os
+
+from nestguard.config.settings import Settings
+from nestguard.ledger import events, runs
+from nestguard.ledger.database import Ledger, LedgerError
+from nestguard.notify import targets
 from nestguard.policy.runs import Run
+
+_OTEL_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 def announce(ledger: Ledger, root: Run) -> None:
     """Called once for each tree, by whoever settles its root."""
+    for what, send in (("the notification", _notify), ("the spans", _export_spans)):
+        try:
+            send(ledger, root)
+        except Exception as error:
+            # The error's own words could repeat a secret address.
+            text = f"{root.key}: {what} could not be sent ({type(error).__name__})"
+            with contextlib.suppress(LedgerError):
+                events.add(ledger, root.id, "notice", text=text)
+
+
+def _notify(ledger: Ledger, root: Run) -> None:
+    if os.environ.get(targets.NOTIFYING) == ledger.home:
+        return
+    if root.settings:
+        settings = Settings(runs.stored_settings(ledger, root.settings))
+        files = settings.files if settings.sets("notify", root.label) else []
+    else:
+        files = targets.files_around(root.cwd)
+    if wanted := targets.read(files, root.label):
+        from nestguard.notify.owner import tell
+
+        tell(ledger, root, wanted)
+
+
+def _export_spans(ledger: Ledger, root: Run) -> None:
+    if any(map(os.environ.get, _OTEL_ENDPOINTS)):
+        from nestguard.notify import spans
+
+        spans.export(ledger, root)

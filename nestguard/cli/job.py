@@ -1,0 +1,141 @@
+"""`job run` is on a hot path, so the other subcommands load what they need themselves."""
+
+from __future__ import annotations
+
+import os
+
+import click
+
+from nestguard.cli import diagnostics
+from nestguard.cli.supervising import supervise
+from nestguard.config.settings import find_files, load
+from nestguard.jobs import catalog
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Refusal, WrongCall
+from nestguard.policy.runs import Kind
+from nestguard.supervisor import lineage, reaper
+from nestguard.supervisor.request import Request
+
+_SCHEDULERS = click.Choice(["launchd", "systemd"], case_sensitive=False)
+_scheduler_option = click.option(
+    "--scheduler", type=_SCHEDULERS, help="By default launchd on macOS, and systemd elsewhere."
+)
+
+
+@click.group("job")
+def command() -> None:
+    """Run, list and install the [jobs.NAME] tables of nestguard.toml."""
+
+
+@command.command("run")
+@click.argument("name")
+@click.option("--dry-run", is_flag=True, help="Print what would be started, and start nothing.")
+def run(name: str, dry_run: bool) -> None:
+    """Run a job now, as its scheduler would.
+
+    It runs in its cwd, else in the folder of its file. While it runs, a second `job run` of it
+    exits 75.
+    """
+    try:
+        settings = load()
+        request = catalog.prepare(settings, catalog.named(settings, name), dry_run=dry_run)
+    except Refusal as refusal:
+        # Through the engine, so that it is recorded and the owner hears of it.
+        request = Request(Kind.CLAUDE, name, ["-p"], {"dry_run": dry_run}, refusal=refusal)
+    supervise(request)
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_jobs(as_json: bool) -> None:
+    """Show each job's last outcome and cost, and its next run."""
+    from nestguard.cli.looking import settled_ledger
+    from nestguard.jobs import overview
+    from nestguard.reports import terminal
+
+    settings = load()
+    with settled_ledger() as ledger:
+        jobs = overview.standings(ledger, settings)
+    if as_json:
+        terminal.print_json({"jobs": [overview.facts(job) for job in jobs]})
+    elif jobs:
+        overview.print_table(jobs)
+    else:
+        click.echo("no jobs; add a [jobs.NAME] table to nestguard.toml (`nestguard init` has one)")
+
+
+@command.command("show")
+@click.argument("name")
+@click.option("--format", "form", type=_SCHEDULERS, help="By default the platform's.")
+def show(name: str, form: str | None) -> None:
+    """Print the unit that `job install` would write."""
+    from nestguard.jobs import installing
+    from nestguard.jobs.unit import unit_for
+
+    settings, target = load(), installing.scheduler(form)
+    unit = unit_for(settings, catalog.named(settings, name))
+    texts = target.texts(unit)
+    with target.reporting_faults():
+        target.prepare(unit)
+    parts = (f"# {path.name}\n" * (len(texts) > 1) + text for path, text in texts.items())
+    click.echo("\n".join(parts).encode(), nl=False)
+
+
+def _require_a_choice(names: tuple[str, ...], everything: bool) -> None:
+    if bool(names) == everything:
+        raise click.UsageError("name a job, or give --all")
+
+
+@command.command("install")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--all", "everything", is_flag=True, help="Every job that has a schedule.")
+@_scheduler_option
+def install(names: tuple[str, ...], everything: bool, scheduler: str | None) -> None:
+    """Hand jobs to launchd or systemd. Repeat it after a schedule changes."""
+    from nestguard.jobs import installing
+
+    _require_a_choice(names, everything)
+    settings, target = load(), installing.scheduler(scheduler)
+    chosen = [catalog.named(settings, name) for name in names] or catalog.scheduled(settings)
+    if not chosen:
+        raise WrongCall('no job has a schedule; add one, such as schedule = "0 7 * * 3"')
+    with Ledger() as ledger:
+        lineage.require_owner(ledger, "job install")
+        reaper.settle_dead(ledger)
+        units = installing.checked_units(ledger, settings, chosen, target)
+    for unit in units:
+        state = "installed" if target.install(unit) else "unchanged"
+        click.echo(f"{state} {unit.name} ({target.paths(unit.name)[-1]})")
+    for variable in {installing.stranded_credential(settings, name) for name in chosen} - {None}:
+        diagnostics.say(
+            "warning",
+            f"{variable} is a secret, so no unit holds it; set token_command, or log in to claude",
+        )
+
+
+@command.command("uninstall")
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@click.option("--all", "everything", is_flag=True, help="Every job installed from these files.")
+@_scheduler_option
+def uninstall(names: tuple[str, ...], everything: bool, scheduler: str | None) -> None:
+    """Take jobs off the schedule, also ones whose tables are gone. Their history stays."""
+    from nestguard.jobs import installing
+
+    _require_a_choice(names, everything)
+    target, chosen = installing.scheduler(scheduler), [catalog.label_of(name) for name in names]
+    if everything:
+        files = find_files(os.getcwd())[0]
+        for name, unit in target.installed().items():
+            if installing.is_from(unit, files) or not os.path.exists(unit.config):
+                chosen.append(name)
+            else:
+                click.echo(f"left {name}, which is from {unit.config}")
+    with Ledger() as ledger:
+        lineage.require_owner(ledger, "job uninstall")
+        reaper.settle_dead(ledger)
+        for name in filter(target.found, chosen):
+            installing.require_idle(ledger, name)
+    for name in chosen:
+        click.echo(f"uninstalled {name}" if target.uninstall(name) else f"{name} is not installed")
+    if not chosen:
+        click.echo("nothing to uninstall")

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+import click
+
+from nestguard.cli.looking import settled_ledger
+from nestguard.jobs.pruning import Pruning
+from nestguard.policy.outcomes import WrongCall
+from nestguard.reports.periods import parse_period
+from nestguard.supervisor import lineage
+
+
+@click.command("prune")
+@click.option(
+    "--older-than",
+    "age",
+    metavar="TIME",
+    default="30d",
+    show_default=True,
+    help="An age such as 12h, 30d or 8w, or a date such as 2026-03-01.",
+)
+@click.option("--dry-run", is_flag=True, help="Say what would go, and drop nothing.")
+def command(age: str, dry_run: bool) -> None:
+    """Drop the logs and answers of trees that ended long ago.
+
+    Costs, verdicts, workspaces and live trees stay.
+    """
+    try:
+        before, _ = parse_period(age, None, None)
+    except WrongCall:
+        raise WrongCall(
+            f"--older-than: {age!r} is no age or date; write it like 30d or 2026-03-01"
+        ) from None
+    with settled_ledger() as ledger, ledger.reporting_faults():
+        lineage.require_owner(ledger, "prune")
+        pruning = Pruning(ledger, before, dry_run)
+        pruning.do()
+    click.echo(
+        f"{'would drop' if dry_run else 'dropped'} the logs of {pruning.runs:,} "
+        f"run{'s' * (pruning.runs != 1)} ({pruning.freed_bytes / 1e6:,.1f} MB); all costs are kept"
+    )

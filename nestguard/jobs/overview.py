@@ -1,0 +1,105 @@
+"""Each job's last run and next one."""
+
+from __future__ import annotations
+
+import time
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from nestguard.config.settings import Settings
+from nestguard.jobs import installing
+from nestguard.ledger import holds, upkeep
+from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import Cause
+from nestguard.policy.runs import Run
+from nestguard.policy.schedules import next_firing
+from nestguard.policy.units import to_usd
+from nestguard.reports import terminal, tree
+from nestguard.reports.costs import amount
+from nestguard.reports.periods import format_time, iso_time
+from nestguard.reports.run_tables import styled
+
+# A Mac that has just woken needs a moment to catch up.
+GRACE_SECONDS = 300
+
+
+class Standing(NamedTuple):
+    name: str
+    schedule: str | None
+    last: Run | None
+    next_run: datetime | None
+    # The first firing that did not happen.
+    overdue_since: datetime | None
+    scheduler: str | None
+    paused: bool
+
+    @property
+    def remarks(self) -> list[str]:
+        facts = {
+            "overdue": self.overdue_since,
+            "never run": self.last is None,
+            "paused": self.paused,
+            "not installed": self.schedule and not self.scheduler,
+        }
+        return [remark for remark, applies in facts.items() if applies]
+
+
+def standings(ledger: Ledger, settings: Settings) -> list[Standing]:
+    now, units = time.time(), installing.installed()
+    paused = {hold.subject for hold in holds.standing(ledger) if hold.cause is Cause.PAUSE}
+    found = []
+    for name in settings.job_names:
+        schedule = settings.job(name).schedule
+        last = upkeep.latest(ledger, name, root=bool(schedule))
+        # Firings count from the last run, or from the install if that was later.
+        marks = [last.ended or now] if last else []
+        scheduler = None
+        if name in units and installing.is_from(units[name][1], settings.files):
+            scheduler = units[name][0].name
+            marks.append(units[name][0].paths(name)[0].stat().st_mtime)
+        upcoming = missed = None
+        if schedule:
+            upcoming = next_firing(schedule, datetime.fromtimestamp(now))
+            due = next_firing(schedule, datetime.fromtimestamp(max(marks, default=now)))
+            missed = due if due.timestamp() + GRACE_SECONDS < now else None
+        is_paused = bool(paused & {"", name})
+        found.append(Standing(name, schedule, last, upcoming, missed, scheduler, is_paused))
+    return found
+
+
+def facts(job: Standing) -> dict[str, Any]:
+    last = job.last
+    return {
+        "name": job.name,
+        "schedule": job.schedule,
+        "scheduler": job.scheduler,
+        "next_run": iso_time(job.next_run.timestamp()) if job.next_run else None,
+        "overdue": job.overdue_since is not None,
+        "paused": job.paused,
+        "last_run": last
+        and {
+            "run_id": last.id,
+            "created": iso_time(last.created),
+            "outcome": tree.status(last),
+            "reason": last.verdict.reason if last.verdict else "",
+            "cost_usd": to_usd(last.subtree_spent),
+            "cost_exact": last.subtree_exact,
+        },
+    }
+
+
+def _row(job: Standing) -> list[object]:
+    past: list[object] = [None, None, None]
+    if last := job.last:
+        cost = amount(last.subtree_spent, last.subtree_exact)
+        past = [format_time(last.created), styled(tree.status(last)), cost]
+    upcoming = job.next_run and f"{job.next_run:%a %Y-%m-%d %H:%M}"
+    remarks = terminal.Styled(", ".join(job.remarks), "yellow")
+    return [job.name, job.schedule, *past, upcoming, remarks]
+
+
+def print_table(jobs: list[Standing]) -> None:
+    headers = ("job", "schedule", "last run", "outcome", "cost", "next run", "remarks")
+    terminal.print_table(
+        headers, map(_row, jobs), right=["cost"], optional=["last run", "schedule"]
+    )

@@ -1,0 +1,75 @@
+"""Dropping old logs. The ledger, with every cost and verdict, is only read."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nestguard.config import places
+from nestguard.jobs.unit import log_file, log_folder
+from nestguard.ledger import runs, upkeep
+from nestguard.ledger.database import Ledger
+
+# Of the file to which launchd appends all of a job's output, which has no dates to cut at.
+KEPT_BYTES = 2**20
+
+
+@dataclass
+class Pruning:
+    ledger: Ledger
+    before: float
+    dry_run: bool
+    runs: int = 0
+    freed_bytes: int = 0
+
+    def do(self) -> None:
+        home = self.ledger.home
+        for folder in _entries(places.run_folder(home, "")):
+            ended = upkeep.tree_ended(self.ledger, folder.name)
+            if ended is not None and ended < self.before and folder.is_dir(follow_symlinks=False):
+                self._drop_run(folder)
+        for cached in _entries(os.path.join(home, "cache")):
+            if cached.stat().st_mtime < self.before:
+                self._drop(cached)
+        in_use = {log_file(home, run.label) for run in runs.live(self.ledger)}
+        for log in _entries(log_folder(home)):
+            if log.path not in in_use and log.is_file(follow_symlinks=False):
+                self._shorten(log)
+
+    def _drop_run(self, folder: os.DirEntry[str]) -> None:
+        """Only what nestguard wrote there: anything else may be somebody's work."""
+        home, run_id = self.ledger.home, folder.name
+        logs = (places.log_file(home, run_id), places.answer_file(home, run_id))
+        ours = [e for e in _entries(folder.path) if e.path in logs or e.name in ("STATUS", "lock")]
+        self.runs += bool(ours)
+        for entry in ours:
+            self._drop(entry)
+        if not self.dry_run:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+    def _drop(self, file: os.DirEntry[str]) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self.freed_bytes += file.stat(follow_symlinks=False).st_size
+            if not self.dry_run:
+                os.unlink(file)
+
+    def _shorten(self, log: os.DirEntry[str]) -> None:
+        """In place, since the scheduler would make a new file readable by all."""
+        size = log.stat().st_size
+        kept = 0 if log.stat().st_mtime < self.before else min(size, KEPT_BYTES)
+        self.freed_bytes += size - kept
+        if kept < size and not self.dry_run:
+            with open(log, "r+b") as file:
+                file.seek(size - kept)
+                tail = file.read()
+                file.seek(0)
+                file.write(tail)
+                file.truncate()
+
+
+def _entries(folder: str) -> Iterator[os.DirEntry[str]]:
+    with contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+        yield from entries

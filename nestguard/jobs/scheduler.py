@@ -1,0 +1,163 @@
+"""What launchd and systemd have in common: files that are ours, and changing them safely."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from nestguard.config import places
+from nestguard.jobs.unit import MARK, STOP_SECONDS, Unit
+from nestguard.policy.outcomes import Cause, Refusal, WrongCall, failed, one_line
+
+
+class SchedulerError(Refusal):
+    """The scheduler, or its folder, did not do as asked: exit 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(Cause.COMMAND, message)
+        self.verdict = failed(Cause.COMMAND, message)
+
+
+class Scheduler(abc.ABC):
+    name: str
+    #: The program that controls it, with its fixed arguments.
+    control: tuple[str, ...]
+    folder: Path
+
+    @abc.abstractmethod
+    def paths(self, job: str) -> list[Path]:
+        """A job's files. The first holds its command."""
+
+    @abc.abstractmethod
+    def render(self, unit: Unit) -> list[str]:
+        """The text for each of `paths`."""
+
+    @abc.abstractmethod
+    def parse(self, text: str) -> Unit:
+        """The reverse of `render`, for the first file."""
+
+    @abc.abstractmethod
+    def is_loaded(self, job: str) -> bool: ...
+
+    @abc.abstractmethod
+    def load(self, job: str) -> None: ...
+
+    @abc.abstractmethod
+    def unload(self, job: str) -> None: ...
+
+    @abc.abstractmethod
+    def mend(self, done: subprocess.CompletedProcess[str]) -> str:
+        """What to do about a call that failed."""
+
+    def prepare(self, unit: Unit) -> None:  # noqa: B027
+        """Make what the unit needs before it first starts."""
+
+    def notice_removal(self) -> None:  # noqa: B027
+        """Called once a job's files are gone."""
+
+    def call(self, *words: str) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                [*self.control, *words],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=2 * STOP_SECONDS,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            why = getattr(error, "strerror", None) or "it does not answer"
+            raise SchedulerError(
+                f"cannot run {self.control[0]} ({why}); without {self.name}, "
+                "call `nestguard job run NAME` from cron"
+            ) from None
+
+    def require(self, done: subprocess.CompletedProcess[str], *harmless: int) -> None:
+        if done.returncode not in (0, *harmless):
+            raise SchedulerError(
+                f"`{' '.join(done.args)}` failed with {done.returncode} "
+                f"({one_line(done.stderr or done.stdout, 200)}); {self.mend(done)}"
+            )
+
+    def texts(self, unit: Unit) -> dict[Path, str]:
+        try:
+            return dict(zip(self.paths(unit.name), self.render(unit), strict=True))
+        except ValueError as error:
+            raise WrongCall(f"jobs.{unit.name}.schedule: {error}") from None
+
+    def found(self, job: str) -> dict[Path, str]:
+        """A job's files as they stand. Refuses if any is somebody else's."""
+        texts = {path: _text(path) for path in self.paths(job) if os.path.lexists(path)}
+        for path, text in texts.items():
+            if MARK not in text:
+                raise WrongCall(f"nestguard did not write {path}; move it away, or rename the job")
+        return texts
+
+    def installed(self) -> dict[str, Unit]:
+        """Our units by job, whichever configuration they came from."""
+        units = {}
+        for path in sorted(self.folder.glob(f"nestguard*{self.paths('any')[0].suffix}")):
+            # A unit that was edited beyond reading is still replaced by `install`.
+            with contextlib.suppress(Exception):
+                unit = self.parse(text := _text(path))
+                is_whole = unit.schedule and unit.config and unit.home
+                if MARK in text and is_whole and self.paths(unit.name)[0] == path:
+                    units[unit.name] = unit
+        return units
+
+    def install(self, unit: Unit) -> bool:
+        """Returns whether anything changed. After a failure, all is as it was."""
+        job, wanted, before = unit.name, self.texts(unit), self.found(unit.name)
+        with self.reporting_faults():
+            self.prepare(unit)
+            if wanted == before and self.is_loaded(job):
+                return False
+            if before:
+                self.unload(job)
+            try:
+                self._write(job, wanted)
+                self.load(job)
+            except (SchedulerError, OSError):
+                self._write(job, before)
+                if before:
+                    with contextlib.suppress(SchedulerError):
+                        self.load(job)
+                raise
+        return True
+
+    def uninstall(self, job: str) -> bool:
+        """Returns whether it was installed."""
+        if not self.found(job):
+            return False
+        self.unload(job)
+        with self.reporting_faults():
+            self._write(job, {})
+        self.notice_removal()
+        return True
+
+    def _write(self, job: str, texts: Mapping[Path, str]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in self.paths(job):
+            if path in texts:
+                places.write_atomically(str(path), texts[path].encode(), 0o644)
+            else:
+                path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def reporting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            place = error.filename or self.folder
+            raise SchedulerError(f"cannot write {place}: {error.strerror}; mend that") from None
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8", "replace")
+    except OSError:
+        return ""

@@ -1,0 +1,66 @@
+"""The one message for a tree: the ledger's verdict first, and the model's words last."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import NamedTuple
+
+from nestguard.config import places
+from nestguard.policy.outcomes import Verdict
+from nestguard.policy.runs import Run
+from nestguard.policy.units import format_seconds, format_usd
+
+MAX_CHARS = 30_000
+_CUT = "\n[cut]"
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+# What starts a mention in Slack, Discord, Teams and their like, but no mail address or `label@L1`.
+_MENTION = re.compile(
+    r"<(?=[!@#]|at\b|users/)"
+    r"|(?<![a-z0-9])@(?!L\d\b)"
+    r"|[@!](?=channel|here|everyone|group|room|all\b|subteam)",
+    re.I | re.A,
+)
+
+
+class Message(NamedTuple):
+    title: str
+    body: str
+
+    def body_within(self, chars: int) -> str:
+        return self.body if len(self.body) <= chars else self.body[: chars - len(_CUT)] + _CUT
+
+
+def defused(text: str) -> str:
+    """A zero-width space leaves a mention readable, and keeps it from calling anyone."""
+    return _MENTION.sub("\\g<0>\u200b", _CONTROLS.sub("", text))
+
+
+def answer_of(home: str, run: Run) -> str:
+    """Secrets were masked when it was saved."""
+    try:
+        with open(places.answer_file(home, run.id), encoding="utf-8", errors="replace") as file:
+            return file.read(MAX_CHARS).strip()
+    except FileNotFoundError:
+        return ""
+
+
+def compose(root: Run, verdict: Verdict, answer: str, untold: int) -> Message:
+    cost = format_usd(root.subtree_spent)
+    if not root.subtree_exact:
+        cost = f"at least {cost}" if root.subtree_spent else "unknown"
+    began = time.strftime("%Y-%m-%d %H:%M", time.localtime(root.created))
+    took = format_seconds(max(0, (root.ended or root.created) - root.created))
+    lines = [
+        verdict.line(root.key),
+        f"Cost: {cost}. Started {began}, took {took}, exit code {verdict.code}.",
+        f"Details: nestguard logs {root.id}",
+    ]
+    if untold:
+        lines.append(f"Repeats not sent since the last message: {untold}.")
+    if answer:
+        lines += ["", "Answer:", answer]
+    message = Message(
+        defused(f"{root.label}: {verdict.outcome.upper()}"), defused("\n".join(lines))
+    )
+    return message._replace(body=message.body_within(MAX_CHARS))

@@ -1,0 +1,91 @@
+"""Where a label's messages go.
+
+The files are read without their schema, because a broken file is what the owner must hear of.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from nestguard.config import places
+from nestguard.config.schema import argv_of
+from nestguard.config.settings import find_files
+from nestguard.config.text import parse_toml, read_text
+from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.units import parse_label
+
+# Set for a notify command, which would call itself for ever if the runs that it starts notified.
+NOTIFYING = "NESTGUARD_NOTIFYING"
+
+
+class Targets(NamedTuple):
+    urls: list[str]
+    command: list[str]
+    # The folder of the file that names the command.
+    folder: str
+    always: bool
+
+
+def files_around(cwd: str) -> list[str]:
+    """For a run that was refused before its settings were stored."""
+    try:
+        return find_files(cwd or os.getcwd())[0]
+    except (WrongCall, OSError):
+        return [places.user_config_file()]
+
+
+def read(files: Sequence[str], label: str) -> Targets | None:
+    """A job's `notify` keys over those at the top of the files. None if nobody is to be told."""
+    general: list[tuple[str, Any]] = []
+    own: list[tuple[str, Any]] = []
+    for path in files:
+        for document in _documents(path):
+            general.append((path, document))
+            own += [(path, table) for table in _job_tables(document, label)]
+    keys: dict[str, Any] = {}
+    folder = "/"
+    for path, table in (*general, *own):
+        notify = _table(_table(table).get("notify"))
+        keys.update(notify)
+        if "command" in notify:
+            folder = os.path.dirname(path)
+    urls, command = _strings(keys.get("urls")), keys.get("command")
+    argv = argv_of(command) if command and isinstance(command, str) else _strings(command)
+    always = str(keys.get("on")).strip().lower() == "always"
+    return Targets(urls, argv, folder, always) if urls or argv else None
+
+
+def _documents(path: str) -> Iterator[dict[str, Any]]:
+    """The file; or, after a syntax error, each of its tables that parses alone."""
+    try:
+        text = read_text(path)
+    except WrongCall:
+        return
+    if "notify" not in text:
+        return
+    try:
+        yield parse_toml(text, path)
+    except WrongCall:
+        for section in re.split(r"(?m)^(?=[ \t]*\[)", text):
+            with contextlib.suppress(WrongCall):
+                yield parse_toml(section, path)
+
+
+def _job_tables(document: dict[str, Any], label: str) -> Iterator[Any]:
+    for name, table in _table(document.get("jobs")).items():
+        with contextlib.suppress(ValueError):
+            if parse_label(name) == label:
+                yield table
+
+
+def _table(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _strings(value: object) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    return [each for each in values if isinstance(each, str)] if value else []
