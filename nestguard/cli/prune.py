@@ -16,7 +16,7 @@ from nestguard.supervisor import lineage
     metavar="TIME",
     default="30d",
     show_default=True,
-    help="An age such as 12h, 30d or 8w, or a date such as 2026-03-01.",
+    help="Days, an age such as 12h or 8w, or a date such as 2026-03-01.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would go, and drop nothing.")
 def command(age: str, dry_run: bool) -> None:
@@ -25,7 +25,7 @@ def command(age: str, dry_run: bool) -> None:
     Costs, verdicts, workspaces and live trees stay.
     """
     try:
-        before, _ = parse_period(age, None, None)
+        before, _ = parse_period(f"{age}d" if age.isdecimal() else age, None, None)
     except WrongCall:
         raise WrongCall(
             f"--older-than: {age!r} is no age or date; write it like 30d or 2026-03-01"

@@ -22,7 +22,7 @@ def _ask(program: str, env: Mapping[str, str], *words: str) -> subprocess.Comple
     try:
         return subprocess.run(
             [program, *words],
-            env=env,
+            env={**env, "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             encoding="utf-8",

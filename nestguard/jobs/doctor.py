@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from nestguard.claude import program
 from nestguard.claude.endings import usage_limit_text
 from nestguard.config.settings import Settings, find_files, load_files
-from nestguard.jobs import owner_settings
+from nestguard.jobs import catalog, owner_settings
 from nestguard.jobs.claude_checks import Logins, check_version
 from nestguard.jobs.findings import Finding
 from nestguard.jobs.job_checks import JobChecks
@@ -68,31 +68,27 @@ def _claude(settings: Settings, logins: Logins) -> Iterator[Finding]:
 
 def _notifications(settings: Settings) -> Iterator[Finding]:
     topic = "notifications"
-    own_tables = [name for name in settings.job_names if "notify" in settings.stated(name)]
-    tables = {label: targets.read(settings.files, label) for label in ("", *own_tables)}
+    labels = ["", *settings.job_names]
+    tables = targets.read(settings.files, labels)
     urls: dict[str, str] = {}
     for label, table in tables.items():
-        for index, url in enumerate(table.urls if table else ()):
+        for index, url in enumerate(table.urls):
             urls.setdefault(url, delivery.url_name(index) + f" of {label}" * bool(label))
     unknown = [name for url, name in urls.items() if delivery.sender_for(url) is None]
     for name in unknown:
         mend = "write it as Apprise's documentation does, such as slack://TokenA/TokenB/TokenC"
         yield Finding("fault", topic, f"{name}: {delivery.UNKNOWN_URL}", mend)
     for path in settings.files:
-        holds_one = any(targets.read([path], label) for label in tables)
-        if urls and holds_one and os.stat(path).st_mode & 0o044:
-            text = f"other users may be able to read the addresses in {path}"
+        holds_one = any(table.urls for table in targets.read([path], labels).values())
+        if holds_one and os.stat(path).st_mode & 0o044:
+            text = f"other users can read the addresses in {path}"
             yield Finding("warning", topic, text, f"run `chmod 600 {shlex.quote(path)}`")
-    unheard = [
-        name
-        for name in settings.job_names
-        if settings.job(name).schedule and not tables.get(name, tables[""])
-    ]
+    unheard = [name for name in catalog.scheduled(settings) if name not in tables]
     if unheard:
         more = f" and {len(unheard) - 1} more" * (len(unheard) > 1)
         text = f"nobody is told of a failure of {unheard[0]}{more}"
         yield Finding("warning", topic, text, "add a [notify] table with urls or a command")
-    elif any(tables.values()) and not unknown:
+    elif tables and not unknown:
         yield Finding("ok", topic, "they are set up; none was sent as a test")
 
 

@@ -38,17 +38,22 @@ def files_around(cwd: str) -> list[str]:
         return [places.user_config_file()]
 
 
-def read(files: Sequence[str], label: str) -> Targets | None:
-    """A job's `notify` keys over those at the top of the files. None if nobody is to be told."""
-    general: list[tuple[str, Any]] = []
-    own: list[tuple[str, Any]] = []
-    for path in files:
-        for document in _documents(path):
-            general.append((path, document))
-            own += [(path, table) for table in _job_tables(document, label)]
+def read(files: Sequence[str], labels: Sequence[str]) -> dict[str, Targets]:
+    """For each label that tells anybody. A job's `notify` keys go over the files' general ones."""
+    general = [(path, document) for path in files for document in _documents(path)]
+    own: dict[str, list[tuple[str, Any]]] = {label: [] for label in labels}
+    for path, document in general:
+        for name, table in _table(document.get("jobs")).items():
+            with contextlib.suppress(ValueError, KeyError):
+                own[parse_label(name)].append((path, table))
+    merged = {label: _merged([*general, *tables]) for label, tables in own.items()}
+    return {label: each for label, each in merged.items() if each.urls or each.command}
+
+
+def _merged(tables: Sequence[tuple[str, Any]]) -> Targets:
     keys: dict[str, Any] = {}
     folder = "/"
-    for path, table in (*general, *own):
+    for path, table in tables:
         notify = _table(_table(table).get("notify"))
         keys.update(notify)
         if "command" in notify:
@@ -56,7 +61,7 @@ def read(files: Sequence[str], label: str) -> Targets | None:
     urls, command = _strings(keys.get("urls")), keys.get("command")
     argv = argv_of(command) if command and isinstance(command, str) else _strings(command)
     always = str(keys.get("on")).strip().lower() == "always"
-    return Targets(urls, argv, folder, always) if urls or argv else None
+    return Targets(urls, argv, folder, always)
 
 
 def _documents(path: str) -> Iterator[dict[str, Any]]:
@@ -73,13 +78,6 @@ def _documents(path: str) -> Iterator[dict[str, Any]]:
         for section in re.split(r"(?m)^(?=[ \t]*\[)", text):
             with contextlib.suppress(WrongCall):
                 yield parse_toml(section, path)
-
-
-def _job_tables(document: dict[str, Any], label: str) -> Iterator[Any]:
-    for name, table in _table(document.get("jobs")).items():
-        with contextlib.suppress(ValueError):
-            if parse_label(name) == label:
-                yield table
 
 
 def _table(value: object) -> dict[str, Any]:

@@ -34,7 +34,7 @@ def _notify(ledger: Ledger, root: Run) -> None:
         files = settings.files if settings.sets("notify", root.label) else []
     else:
         files = targets.files_around(root.cwd)
-    if wanted := targets.read(files, root.label):
+    if wanted := targets.read(files, [root.label]).get(root.label):
         from nestguard.notify.owner import tell
 
         tell(ledger, root, wanted)

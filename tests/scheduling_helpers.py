@@ -1,0 +1,96 @@
+"""What stands around a scheduled job: a scheduler, and somebody to be told."""
+
+import json
+import os
+import plistlib
+import shlex
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+from helpers import script, write
+
+JOB = """
+[jobs.weekly]
+schedule = "0 7 * * 3"
+prompt = "Check the manuscripts and report."
+allowed_tools = ["Read"]
+"""
+
+
+class Inbox(HTTPServer):
+    """Keeps what Apprise posts to `url`."""
+
+    def __init__(self, status=200):
+        messages = self.messages = []
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                messages.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+                self.send_response(status)
+                self.end_headers()
+
+            def log_message(self, *_):
+                pass
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"json://127.0.0.1:{self.server_port}/hooks/made-up-secret"
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class Schedulers:
+    """Puts stand-ins for launchctl and systemctl first on the test's PATH."""
+
+    def __init__(self, offline):
+        self._file = offline.home / "schedulers.json"
+        write(self._file, {"loaded": {}, "disabled": [], "known": [], "calls": [], "fail": {}})
+        stand_in = Path(__file__).with_name("stand_in_scheduler.py")
+        for name in ("launchctl", "systemctl"):
+            line = shlex.join([sys.executable, "-IS", str(stand_in), str(self._file), name])
+            script(offline.home / "bin" / name, f'exec {line} "$@"')
+        offline.env["PATH"] = os.environ["PATH"] = f"{offline.home / 'bin'}:{os.defpath}"
+
+    def __getitem__(self, key):
+        return json.loads(self._file.read_text())[key]
+
+    def set(self, **values):
+        write(self._file, json.loads(self._file.read_text()) | values)
+
+
+def unit_files(offline):
+    folders = ("Library/LaunchAgents", ".config/systemd/user")
+    return {path: path.read_bytes() for each in folders for path in (offline.home / each).glob("*")}
+
+
+def scripted_api(offline):
+    """The variables that keep `claude` on the scripted API, without the key."""
+    names = (
+        "ANTHROPIC_BASE_URL",
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC",
+        "DISABLE_AUTOUPDATER",
+    )
+    return {name: offline.env[name] for name in names}
+
+
+def as_launchd_would(offline, plist, session_env=None):
+    """No shell, no terminal, a bare PATH and 256 open files. It makes no folder for the logs."""
+    agent = plistlib.loads(plist.read_bytes())
+    assert not agent.keys() & {"KeepAlive", "RunAtLoad"}
+    assert os.path.isabs(agent["ProgramArguments"][0])
+    bare = {"HOME": str(offline.home), "PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+    with open(agent["StandardOutPath"], "ab") as out, open(agent["StandardErrorPath"], "ab") as err:
+        return subprocess.run(
+            ["/bin/sh", "-c", 'ulimit -Sn 256 && exec "$@"', "launchd", *agent["ProgramArguments"]],
+            env={**bare, **(session_env or {}), **agent["EnvironmentVariables"]},
+            cwd=agent.get("WorkingDirectory", "/"),
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+        ).returncode
