@@ -1,0 +1,173 @@
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import click
+
+from nestguard.cli import diagnostics
+from nestguard.ledger.tasks import TaskState
+from nestguard.policy.outcomes import WrongCall
+from nestguard.teamwork.board import DEFAULT_ATTEMPTS, Board, MoveResult, standing
+from nestguard.teamwork.board_caller import BOARD_VARIABLE
+
+CONFLICT, NO_SUCH_TASK, NOTHING_TO_CLAIM = 1, 2, 75
+MAX_ITEMS = 200_000
+_STATES = ", ".join(TaskState)
+_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group("task")
+def command() -> None:
+    """Share out tasks so that each is done once, and leave notes for teammates.
+
+    Exit codes: 1 for a conflict, 2 for no such task, 75 for nothing to claim.
+    """
+
+
+def _on_board(function: Callable[..., None]) -> Callable[..., None]:
+    @click.option(
+        "--board", metavar="NAME", help=f"By default ${BOARD_VARIABLE}, else the project's board."
+    )
+    @click.option(
+        "--agent", "--as", metavar="NAME", help="Who you are: by default the run's label, or owner."
+    )
+    @functools.wraps(function)
+    def opened(board: str | None, agent: str | None, **values: Any) -> None:
+        with Board(board, agent=agent) as opened_board:
+            function(opened_board, **values)
+
+    return opened
+
+
+def _refuse(message: str, code: int) -> NoReturn:
+    diagnostics.say("error", message)
+    sys.exit(code)
+
+
+@command.command("add")
+@click.argument("task", metavar="ID", required=False)
+@click.argument("text", default="")
+@click.option("--items", metavar="FILE", help="Add a task for each line; - is stdin.")
+@click.option("--after", metavar="ID", multiple=True, help="Must be done first. Repeatable.")
+@click.option(
+    "--max-attempts",
+    metavar="N",
+    default=DEFAULT_ATTEMPTS,
+    show_default=True,
+    help="How often it may be claimed.",
+)
+@_on_board
+def add(board: Board, task: str | None, items: str | None, **details: Any) -> None:
+    """Add a task. One that exists keeps its state, and gains the dependencies."""
+    if task is not None and items is None:
+        new = board.add(task, **details)
+        found = board.get(task)
+        click.echo(f"added {found.id}" if new else f"{found.id} exists, and is {standing(found)}")
+    elif items is not None and task is None:
+        from nestguard.config.text import lines
+
+        names = list(itertools.islice(filter(str.strip, lines(items)), MAX_ITEMS + 1))
+        if len(names) > MAX_ITEMS:
+            raise WrongCall(f"{items} has over {MAX_ITEMS:,} lines; split it")
+        click.echo(f"added {board.add(names, **details)} of {len(names)}")
+    else:
+        raise click.UsageError("give either an ID or --items FILE")
+
+
+@command.command("claim")
+@click.argument("task", metavar="[ID]", required=False)
+@_json
+@_on_board
+def claim(board: Board, task: str | None, as_json: bool) -> None:
+    """Take the oldest open task, or this one, and print its id.
+
+    Of racing claims exactly one wins. A run's claim is released when the run ends.
+    """
+    if (claimed := board.claim(task)) is None:
+        if task is not None:
+            _refuse(f"conflict: {task} is {standing(board.get(task))}; take another", CONFLICT)
+        left = ", ".join(f"{count} {state}" for state, count in board.counts().items())
+        _refuse(f"nothing to claim on the board {board.name}: {left or 'empty'}", NOTHING_TO_CLAIM)
+    if as_json:
+        from nestguard.reports.terminal import print_json
+
+        print_json(claimed._asdict())
+    else:
+        click.echo(claimed.id)
+
+
+@command.command("move")
+@click.argument("task", metavar="ID")
+@click.option("--from", "old", metavar="STATE", required=True, help=f"One of {_STATES}.")
+@click.option("--to", "new", metavar="STATE", required=True, help="Any of those but blocked.")
+@_on_board
+def move(board: Board, task: str, old: str, new: str) -> None:
+    """Change a task's state in one atomic step. Finding it changed already is a success."""
+    moved = board.move(task, old, new)
+    if moved.result is MoveResult.CONFLICT:
+        _refuse(f"conflict: {moved.message}", CONFLICT)
+    if moved.result is MoveResult.NO_SUCH_TASK:
+        _refuse(moved.message, NO_SUCH_TASK)
+    click.echo(moved.message)
+
+
+@command.command("list")
+@click.option("--state", metavar="STATE", help=f"One of {_STATES}.")
+@_json
+@_on_board
+def list_(board: Board, state: str | None, as_json: bool) -> None:
+    """List the tasks, oldest first."""
+    from nestguard.reports import terminal
+
+    found = board.list(state)
+    if as_json:
+        terminal.print_json({"board": board.name, "tasks": [task._asdict() for task in found]})
+    elif found:
+        rows = (
+            (t.id, t.state, f"{t.attempt}/{t.max_attempts}", t.agent, ", ".join(t.after), t.text)
+            for t in found
+        )
+        terminal.print_table(("task", "state", "attempt", "last claim", "after", "text"), rows)
+    else:
+        terminal.print_line(f"no {f'{state} ' if state else ''}task is on the board {board.name}")
+
+
+@command.command("note")
+@click.argument("words", nargs=-1, required=True, metavar="[ID] TEXT")
+@click.option("--to", metavar="NAME", help="A label, run id or agent. By default, everyone.")
+@_on_board
+def note(board: Board, words: tuple[str, ...], to: str | None) -> None:
+    """Leave a note for teammates, about a task or not."""
+    if len(words) > 1:
+        board.note(" ".join(words[1:]), task=words[0], to=to)
+    elif words[0] in board:
+        raise WrongCall(f"{words[0]} is a task; put the note's text after it")
+    else:
+        board.note(words[0], to=to)
+
+
+@command.command("inbox")
+@click.option("--all", "everything", is_flag=True, help="Every note on the board, read or not.")
+@click.option("--task", metavar="ID", help="Every note on this task, read or not.")
+@_json
+@_on_board
+def inbox(board: Board, everything: bool, task: str | None, as_json: bool) -> None:
+    """Print the notes for you that you have not read yet."""
+    from nestguard.reports import periods, terminal
+
+    found = board.notes(task) if everything or task is not None else board.inbox()
+    if as_json:
+        listed = [{**each._asdict(), "at": periods.iso_time(each.at)} for each in found]
+        terminal.print_json({"board": board.name, "notes": listed})
+        return
+    for each in found:
+        to = f" to {each.recipient}" if each.recipient else ""
+        about = f" on {each.task}" if each.task else ""
+        head = f"{periods.format_time(each.at)} {each.sender}{to}{about}: "
+        for number, line in enumerate(each.text.splitlines()):
+            # Indented, so that a line of the text cannot pass for another sender's note.
+            terminal.print_line("    " if number else head, line)
