@@ -1,6 +1,7 @@
 """`nestguard costs` and `runs` agree with the ledger's rows, however they are cut."""
 
 import csv
+import functools
 import io
 import runpy
 import time
@@ -70,6 +71,15 @@ def year(tmp_path_factory):
         yield ledger, every
 
 
+@pytest.fixture(scope="module")
+def crowded(tmp_path_factory):
+    """Two ledgers of one moment, the second with ten times the runs."""
+    homes = {str(tmp_path_factory.mktemp("crowded")): count for count in (400, 4000)}
+    for home, count in homes.items():
+        fill(home, count, days=0)
+    return list(homes)
+
+
 @settings(max_examples=120)
 @given(
     by=st.sampled_from(costs.GROUPINGS),
@@ -98,6 +108,20 @@ def test_every_cut_equals_the_sum_of_its_runs(year, by, days_back, label, zone):
         for key, row in found.rows.items()
     } == {key: (counts[key], dollars[key], tokens[key], on_failed[key]) for key in counts}
     assert found.total.cost == dollars.total()
+
+
+@pytest.mark.parametrize("by", ["key", "level", "day", "model", "tree"])
+@pytest.mark.parametrize("label", [None, "dept-ops"])
+def test_the_work_does_not_grow_with_the_runs(crowded, by, label):
+    steps = []
+    for home in crowded:
+        with Ledger(home) as ledger:
+            taken = []
+            ledger._db.set_progress_handler(functools.partial(taken.append, 1), 100)
+            costs.gather(ledger, by, (1.5, time.time() + 86_400), label, limit=3)
+            listing.latest(ledger, 3, label=label, level=5 if label is None else None)
+        steps.append(len(taken))
+    assert steps[1] < 2 * steps[0] + 30
 
 
 @pytest.mark.parametrize("by", costs.GROUPINGS)

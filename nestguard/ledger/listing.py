@@ -37,6 +37,7 @@ def latest(
         "runs_by_task": tree,
         "runs_by_label_and_time": label,
         "runs_by_outcome_and_time": outcome,
+        "runs_by_level_and_time": level is not None,
         "runs_by_time": True,
     }
     index = next(name for name, applies in narrowest_first.items() if applies)

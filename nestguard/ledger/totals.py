@@ -85,6 +85,7 @@ def grouped(
     view, model = ("model_costs", "model != ''") if by == "model" else ("run_costs", "model = ''")
     of_label = "label = :label" if label else "label != ''"
     series = "label = ''" if by == "period" and not label else of_label
+    # A unary plus keeps SQLite from indexing that column, which would read every run.
     select = f"SELECT {_KEYS[by]} AS key, {_SUMS} FROM"
     rows = ledger.rows(
         f"""WITH pieces(period, size, since, until) AS MATERIALIZED (
@@ -99,7 +100,7 @@ def grouped(
             {select} series CROSS JOIN pieces CROSS JOIN cost_blocks AS c USING (label, model)
             WHERE span = size AND start >= since AND start < until GROUP BY key
             UNION ALL {select} pieces CROSS JOIN {view} AS c
-            WHERE size = 0 AND created >= since AND created < until AND state = 'ended'
+            WHERE size = 0 AND created >= since AND created < until AND +state = 'ended'
             AND {of_label} GROUP BY key
             UNION ALL {select} live AS c CROSS JOIN pieces
             WHERE created >= since AND created < until GROUP BY key

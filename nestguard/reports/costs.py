@@ -168,4 +168,4 @@ def print_table(costs: Costs) -> None:
     rows: list[Sequence[object]] = [[key, *figures(sums)] for key, sums in costs.rows.items()]
     rows.append([Styled(cell, "bold") for cell in ("total", *figures(costs.total))])
     name = "label@level" if costs.by == "key" else costs.by
-    terminal.print_table([name, *FIGURES], rows, right=FIGURES, optional=FIGURES[2:])
+    terminal.print_table([name, *FIGURES], rows, right=FIGURES, optional=("runs", *FIGURES[2:]))

@@ -17,6 +17,7 @@ from nestguard.reports.tree import Branch, Line, Subagent
 FIGURES = ("own", "subtree", "time")
 _TREE_HEADERS = ("run", "outcome", *FIGURES, "id")
 _TREE_OPTIONAL = ("own", "time", "id")
+_LIST_OPTIONAL = ("own", "subtree", "created", "time")
 _STYLES = {
     "ok": "green",
     "partial": "yellow",
@@ -53,7 +54,7 @@ def print_runs(runs: Sequence[Run], zone: Zone) -> None:
         for run in runs
     )
     headers = ("id", "created", "run", "outcome", *FIGURES)
-    terminal.print_table(headers, rows, right=FIGURES, optional=("subtree", "created", "time"))
+    terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL)
 
 
 def _tree_row(line: Line) -> list[object]:

@@ -9,14 +9,13 @@ import functools
 import json
 import re
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 if TYPE_CHECKING:
-    from rich.console import Console
-    from rich.table import Table
+    from rich.console import Console, RenderableType
     from rich.text import Text
 
 # Controls, lone surrogates, and the marks that reorder or break a line.
@@ -41,6 +40,10 @@ def safe(value: object) -> str:
     return _UNSAFE.sub(lambda found: " " if found[0].isspace() else "\ufffd", text)
 
 
+def _cleaned(value: object) -> Styled:
+    return Styled(safe(value), value.style if isinstance(value, Styled) else "")
+
+
 def print_json(value: object, *, indent: int | None = 2) -> None:
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     click.echo(_UNSAFE_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
@@ -56,7 +59,7 @@ def console() -> Console:
 def text(*parts: object) -> Text:
     from rich.text import Text
 
-    return Text.assemble(*((safe(part), getattr(part, "style", "")) for part in parts))
+    return Text.assemble(*map(_cleaned, parts))
 
 
 def print_line(*parts: object) -> None:
@@ -76,52 +79,78 @@ def print_table(
 ) -> None:
     """The columns in `right` hold figures. A narrow terminal drops those in `optional`, last
     first, and then wraps; a pipe gets everything, one row on a line."""
-    cells = [headers, *rows]
     if sys.stdout.isatty():
-        screen = console()
-        screen.print(table(headers, cells[1:], screen.width, right=right, optional=optional))
-        return
-    from rich.cells import cell_len
-
-    def padded(header: str, cell: str, width: int) -> str:
-        space = " " * (width - cell_len(cell))
-        return space + cell if header in right else cell + space
-
-    widths = _widths(cells)
-    lines = (_GAP.join(map(padded, headers, map(safe, row), widths)).rstrip() for row in cells)
-    click.echo("\n".join(lines))
+        console().print(table(headers, rows, console().width, right=right, optional=optional))
+    else:
+        lines = _aligned(_columns(headers, rows), right)
+        click.echo("\n".join(_GAP.join(map(str, line)).rstrip() for line in lines))
 
 
 def table(
     headers: Sequence[str],
-    rows: Sequence[Sequence[object]],
+    rows: Iterable[Sequence[object]],
     width: int,
     *,
     right: Collection[str] = (),
     optional: Sequence[str] = (),
-) -> Table:
+) -> RenderableType:
     """What `print_table` draws on a terminal of this width."""
-    from rich.table import Table
+    from rich.segment import Segment, Segments
+    from rich.style import Style
 
-    shown = dict(enumerate(_widths([headers, *rows])))
-    for header in reversed(optional):
-        if sum(shown.values()) + len(_GAP) * (len(shown) - 1) > width:
-            del shown[headers.index(header)]
-    drawn = Table(box=None, pad_edge=False)
-    for header in (headers[index] for index in shown):
-        is_figure = header in right
-        drawn.add_column(
-            text(header),
-            justify="right" if is_figure else "left",
-            no_wrap=is_figure,
-            overflow="fold",
-        )
-    for row in rows:
-        drawn.add_row(*(text(row[index]) for index in shown))
-    return drawn
+    columns, expendable = _columns(headers, rows), list(optional)
+    while sum(column.width + len(_GAP) for column in columns) - len(_GAP) > width:
+        if not expendable:
+            return _wrapping(columns, right, width)
+        dropped = expendable.pop()
+        columns = [column for column in columns if column.header != dropped]
+    # rich's own Table takes a millisecond for each row, so it is kept for what must wrap.
+    segments = []
+    for line in _aligned(columns, right):
+        for cell in line:
+            segments += [Segment(cell.text, Style.parse(cell.style)), Segment(_GAP)]
+        segments[-1] = Segment.line()
+    return Segments(segments)
 
 
-def _widths(rows: Iterable[Sequence[object]]) -> list[int]:
+class _Column(NamedTuple):
+    header: str
+    cells: list[Styled]
+    width: int
+
+
+def _columns(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> list[_Column]:
     from rich.cells import cell_len
 
-    return [max(cell_len(safe(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    columns = []
+    for header, *values in zip(headers, *rows, strict=True):
+        cells = [_cleaned(value) for value in (Styled(str(header), "bold"), *values)]
+        columns.append(_Column(str(header), cells, max(cell_len(cell.text) for cell in cells)))
+    return columns
+
+
+def _aligned(columns: Sequence[_Column], right: Collection[str]) -> Iterable[Sequence[Styled]]:
+    from rich.cells import cell_len
+
+    def padded(column: _Column) -> Iterator[Styled]:
+        for words, style in column.cells:
+            space = " " * (column.width - cell_len(words))
+            yield Styled(space + words if column.header in right else words + space, style)
+
+    return zip(*map(padded, columns), strict=True)
+
+
+def _wrapping(columns: Sequence[_Column], right: Collection[str], width: int) -> RenderableType:
+    from rich.table import Table
+
+    drawn = Table(box=None, pad_edge=False, show_header=False)
+    for column in columns:
+        drawn.add_column(
+            justify="right" if column.header in right else "left",
+            # Short columns, such as ids and amounts, stay whole.
+            no_wrap=column.width + len(_GAP) <= width / len(columns),
+            overflow="fold",
+        )
+    for row in zip(*(column.cells for column in columns), strict=True):
+        drawn.add_row(*map(text, row))
+    return drawn

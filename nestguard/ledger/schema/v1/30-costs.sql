@@ -1,6 +1,7 @@
 -- The later columns let a search that finds nothing stay inside its index.
-CREATE INDEX runs_by_time ON runs (created, level, outcome);
+CREATE INDEX runs_by_time ON runs (created);
 CREATE INDEX runs_by_label_and_time ON runs (label, created, level, outcome);
+CREATE INDEX runs_by_level_and_time ON runs (level, created, parent);
 CREATE INDEX runs_by_outcome_and_time ON runs (outcome, created, level);
 
 -- What each run adds to `nestguard costs`. Groups and refused runs are no work, so they have no row.
