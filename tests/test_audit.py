@@ -5,7 +5,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
-from helpers import configure, ledger_runs, run, wait_for, write
+from helpers import configure, ledger_runs, run, stand_in, wait_for, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -153,7 +153,7 @@ def test_a_healthy_ledger_has_no_finding(offline):
     tree = """
         nestguard exec --label a --task t -- nestguard status partial
         nestguard exec --label b --task t -- nestguard exec --label c --task t -- true
-        nestguard exec --label extra -- false
+        nestguard exec --label extra -- false || true
     """
     assert finish(sh(offline, tree)) == [0]
     folders = [write(offline.project / name / "file", "").parent for name in "xy"]
@@ -163,6 +163,16 @@ def test_a_healthy_ledger_has_no_finding(offline):
         write(folder / "go", "")
     assert finish(*projects) == [0, 0]
     assert kinds(offline) == []
+
+
+def test_a_resumed_map_has_no_finding(offline):
+    write(offline.project / "items", "a\nb\n")
+    options = ["map", "--label", "m", "--items", "items", "--verify", "[ {} = a -o -e mended ]"]
+    prompt, env = ["--", "-p", "Edit {}", "--allowedTools", "Read"], stand_in(offline)
+    assert offline.nestguard(*options, *prompt, env=env).returncode == 1
+    write(offline.project / "mended", "")
+    assert offline.nestguard(*options, "--resume", *prompt, env=env).returncode == 0
+    assert kinds(offline, "--max-attempts", "1") == []
 
 
 def test_two_runs_on_one_task_at_once(offline):

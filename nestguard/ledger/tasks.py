@@ -44,7 +44,7 @@ _SEQ = "SELECT seq FROM tasks WHERE board = ? AND id = ?"
 def _select(ledger: Ledger, condition: str, *parameters: object) -> Iterator[Task]:
     for row in ledger.each(f"{_SELECT} WHERE {condition}", parameters):
         name, text, state, agent, run, attempt, limit, after, waits_for = row
-        needs = json.loads(after), json.loads(waits_for)
+        needs = ([], []) if after == "[]" else (json.loads(after), json.loads(waits_for))
         yield Task(name, text, TaskState(state), agent, run, attempt, limit, *needs)
 
 

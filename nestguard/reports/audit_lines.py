@@ -16,6 +16,7 @@ from nestguard.policy.outcomes import WrongCall, one_line
 # Set in our export: tasks are the same only within one scope, and attempts are counted already.
 SCOPE = "nestguard_scope"
 _LATEST_EPOCH = 1e11
+_COUNT = re.compile(r"(\d{1,9})(\.0*)?")
 # The last is how Go writes a time that is not set.
 _NOTHING = {"", "null", "none", "n/a", "-", "0001-01-01t00:00:00z"}
 
@@ -82,14 +83,13 @@ def _text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _count(value: object) -> int:
-    if found := re.fullmatch(r"(\d{1,9})(\.0*)?", _text(value)):
+def _count(text: str) -> int:
+    if found := _COUNT.fullmatch(text):
         return int(found[1])
     raise ValueError("a whole number")
 
 
-def _time(value: object) -> float:
-    text = _text(value)
+def _time(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 <= (seconds := float(text)) < math.inf:
             while seconds > _LATEST_EPOCH:
@@ -103,50 +103,54 @@ def _time(value: object) -> float:
 
 
 # A Line's field: how to read it, and the names that logs give it, the best first.
-_FIELDS: dict[str, tuple[Callable[[object], object], str]] = {
-    "task": (_text, "task_id"),
-    "agent": (_text, "agent_id"),
+_FIELDS: dict[str, tuple[Callable[[str], object], str]] = {
+    "task": (str, "task_id"),
+    "agent": (str, "agent_id"),
     "attempt": (_count, "attempt"),
     "max_attempts": (_count, "max_attempts"),
-    "status": (_text, "status"),
-    "stop_reason": (_text, "stop_reason"),
-    "counted_as": (_text, "counted_as"),
-    "based_on": (_text, "based_on_version"),
-    "current": (_text, "current_version"),
-    "file": (_text, "file"),
+    "status": (str, "status"),
+    "stop_reason": (str, "stop_reason"),
+    "counted_as": (str, "counted_as"),
+    "based_on": (str, "based_on_version"),
+    "current": (str, "current_version"),
+    "file": (str, "file"),
     "started": (_time, "started_at start_time start_ts start started"),
     "ended": (_time, "ended_at finished_at completed_at end_time end_ts end ended finished"),
     "at": (_time, "timestamp ts at time"),
-    "scope": (_text, SCOPE),
+    "scope": (str, SCOPE),
 }
-_NAMES = [
-    (_letters(name), name, field, read)
-    for field, (read, names) in _FIELDS.items()
-    for name in names.split()
-]
+
+
+@functools.lru_cache(256)
+def _readers(names: tuple[str, ...]) -> list[tuple[str, str, Callable[[str], object]]]:
+    """For lines with these names: each that we know, with its field and how to read it."""
+    spelled = {_letters(name): name for name in names}
+    return [
+        (spelled[letters], field, read)
+        for field, (read, known) in _FIELDS.items()
+        for letters in map(_letters, known.split())
+        if letters in spelled
+    ]
 
 
 def parse(place: str, fields: Mapping[str, Any]) -> Line:
     """A line without a task is some other event, so nothing more is read from it."""
-    given = {
-        _letters(name): value
-        for name, value in fields.items()
-        if value is not None and not (isinstance(value, str) and value.strip().lower() in _NOTHING)
-    }
     values: dict[str, Any] = {}
-    for letters, name, field, read in _NAMES if "taskid" in given else ():
-        if letters in given and field not in values:
+    for name, field, read in _readers(tuple(fields)):
+        if field != "task" and "task" not in values:
+            break
+        if field not in values and (text := _text(fields[name])).lower() not in _NOTHING:
             try:
-                values[field] = read(given[letters])
+                values[field] = read(text)
             except ValueError as wanted:
-                found = one_line(repr(given[letters]), 40)
+                found = one_line(repr(fields[name]), 40)
                 raise WrongCall(f"{place}: {name} is {found}; make it {wanted}") from None
     return Line(place, **values)
 
 
 def is_stale(line: Line) -> bool:
     """Numbered versions have an order. Others, such as hashes, can only differ."""
-    if line.based_on is None or line.current is None:
+    if line.based_on is None or line.current is None or line.based_on == line.current:
         return False
     old, new = (text.lower().removeprefix("v") for text in (line.based_on, line.current))
     if all(re.fullmatch(r"\d{1,20}(\.\d{1,20}){0,5}", text) for text in (old, new)):

@@ -53,8 +53,10 @@ class Board:
             name = os.environ.get(BOARD_VARIABLE) or None
         with contextlib.ExitStack() as opening:
             self._ledger = opening.enter_context(Ledger())
+            # For a named board too, so that what this imports is not loaded under the lock.
+            caller = self._caller()
             if name is None:
-                project = board_caller.project_of(self._caller().folder)
+                project = board_caller.project_of(caller.folder)
                 self.name = project.encode(errors="backslashreplace").decode()
             else:
                 self.name = checked_name(name, "a board's name", MAX_BOARD_CHARS)
