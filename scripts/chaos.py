@@ -112,7 +112,7 @@ class Trial:
         args = self.arguments("n", *(f"--{name}={value}" for name, value in options.items()))
         env = {"CLAUDE_CODE_MAX_RETRIES": "1"}
         with self.world.start(*args, env=env, start_new_session=True) as root:
-            after, delay = self.random.randint(1, 8), self.random.uniform(0, 0.4)
+            after, delay = self.random.randint(1, len(self.endings)), self.random.uniform(0, 0.3)
             while root.poll() is None and len(self.api.requests) < after:
                 time.sleep(0.005)
             time.sleep(delay)
