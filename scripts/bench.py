@@ -188,7 +188,8 @@ class Bench:
         print(f"  siblings share tools and system prompt: {shared[0] == shared[1]}")
 
     def quick(self):
-        self.command([NESTGUARD, "task", "add", *(f"t{n}" for n in range(self.rounds + 1))])()
+        (self.world.project / "tasks").write_text("\n".join(map(str, range(self.rounds + 1))))
+        self.command([NESTGUARD, "task", "add", "--items=tasks"])()
         holder = [
             NESTGUARD,
             "exec",

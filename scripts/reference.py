@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from nestguard.cli.main import cli
+from nestguard.cli.group import cli
 
 PAGE = Path(__file__).parents[1] / "docs" / "commands.md"
 

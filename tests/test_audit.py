@@ -1,6 +1,5 @@
 """The audit finds each fault, with evidence, and nothing in healthy work."""
 
-import dataclasses
 import json
 from datetime import UTC, datetime
 
@@ -197,7 +196,7 @@ def test_a_partial_child_under_an_ok_parent(offline):
     [parent] = ledger_runs(offline)
     late = {"id": "late", "task": "t", "path": [parent.id], "verdict": partial(Cause.TURNS, "")}
     with Ledger() as ledger:
-        runs.insert(ledger, dataclasses.replace(parent, **late))
+        runs.insert(ledger, type(parent)(**vars(parent) | late))
     assert kinds(offline) == [PARTIAL]
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import beta
 
-from nestguard.cli.main import cli
+from nestguard.cli.group import cli
 from nestguard.compare import stats
 
 PAGE = Path(__file__).parents[1] / "docs" / "comparing.md"

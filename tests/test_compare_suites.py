@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from helpers import call, ledger_runs, wait_for, write
 
 from nestguard.cli import supervising
-from nestguard.cli.main import cli
+from nestguard.cli.group import cli
 from nestguard.supervisor.request import StopHandle
 from nestguard.testing import bash, error, say, stall, tool
 

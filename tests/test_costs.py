@@ -16,7 +16,7 @@ from helpers import configure
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nestguard.cli.main import cli
+from nestguard.cli.group import cli
 from nestguard.ledger import events, lifecycle, listing, runs, spend
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import OK, Cause, Outcome, Refusal, WrongCall, failed

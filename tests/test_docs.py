@@ -1,6 +1,5 @@
 """The manual's examples run, its links lead somewhere, and its references are complete."""
 
-import dataclasses
 import re
 import runpy
 import shutil
@@ -50,7 +49,7 @@ def test_the_command_reference_is_fresh():
 
 
 def test_every_key_and_public_name_is_documented():
-    keys = {field.name for table in (ConfigFile, JobTable) for field in dataclasses.fields(table)}
+    keys = {*ConfigFile.FIELDS, *JobTable.FIELDS}
     page = (DOCS / "configuration.md").read_text("utf-8")
     assert [key for key in keys if not re.search(rf"`\[?{key}\b", page)] == []
     page = (DOCS / "python-api.md").read_text("utf-8")

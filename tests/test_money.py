@@ -145,7 +145,9 @@ def test_tokens_are_booked_by_model_with_subagents_once(offline):
     with Ledger() as ledger:
         usage = spend.usage_of(ledger, ledger_runs(offline)[0].id)
     cost = round(offline.api.billed_usd * 1e6)
-    assert usage == {offline.api.requests[0].body["model"]: Usage(cost, 0, cost // 20)}
+    ((model, used),) = usage.items()
+    assert model.startswith(offline.api.requests[0].body["model"])
+    assert used == Usage(cost, 0, cost // 20)
 
 
 def test_64_runs_at_once_on_a_new_ledger_lose_nothing(offline):

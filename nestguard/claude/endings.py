@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
-from nestguard.claude.login import LOGIN_MEND
+from nestguard.claude.login import LOGIN_MEND, usage_limit_text
 from nestguard.claude.protocol import Event
 from nestguard.claude.transcript import Transcript
 from nestguard.policy.outcomes import OK, Cause, Verdict, failed, partial, signalled
@@ -22,11 +20,6 @@ def bad_login(detail: str) -> Verdict:
     return failed(Cause.LOGIN, f"not logged in ({detail}); {LOGIN_MEND}")
 
 
-def usage_limit_text(resets_at: float | None) -> str:
-    when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(resets_at))
-    return "the usage limit is reached" + (f"; it resets at {when}" if resets_at else "")
-
-
 def judge(seen: Transcript, code: int, last_stderr: str, cap: int, wants_schema: bool) -> Verdict:
     result = seen.first_error or seen.result
     if result is None or seen.in_turn:
@@ -42,8 +35,7 @@ def judge(seen: Transcript, code: int, last_stderr: str, cap: int, wants_schema:
     if seen.meter.spent >= cap:
         # A background subagent that crosses the cap is killed under a successful result.
         return out_of_money(seen.meter.spent, cap)
-    ending = result.get("prompt_ending")
-    blocked = isinstance(ending, dict) and ending.get("kind") == "blocked_by_hook"
+    blocked = result.get("num_turns") == 0 and "blocked by hook" in result["result"]
     if blocked or result.get("terminal_reason") == "hook_stopped":
         return failed(Cause.CLAUDE, f"a hook stopped the run. {result['result']}")
     if code != 0:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
+import time
 from collections.abc import Mapping
 from typing import Any
+
+from nestguard.policy.digests import digest
 
 # Claude Code strips this one from its shell, so descendants need another way to it.
 OAUTH_TOKEN = "CLAUDE_CODE_OAUTH_TOKEN"
@@ -22,7 +24,7 @@ def identity(env: Mapping[str, str]) -> str:
     """Tells logins apart without revealing them."""
     credential = next((env[name] for name in _CREDENTIALS if env.get(name)), None)
     stored = env.get("CLAUDE_CONFIG_DIR") or env.get("HOME", "")
-    return hashlib.sha256(ascii(credential or stored).encode()).hexdigest()[:12]
+    return digest(credential or stored, chars=12)
 
 
 def billing(account: Mapping[str, Any]) -> tuple[str, str]:
@@ -43,3 +45,8 @@ def exact_readings_are_local(account: Mapping[str, Any]) -> bool:
     """With a subscription login about, each `get_usage` makes a network call."""
     route, source = billing(account)
     return route == "cloud" or (route == "api" and account.get("tokenSource") in ("none", source))
+
+
+def usage_limit_text(resets_at: float | None) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(resets_at))
+    return "the usage limit is reached" + (f"; it resets at {when}" if resets_at else "")

@@ -13,8 +13,8 @@ from nestguard.policy.outcomes import Cause, Refusal
 SHIM_MARK = ".nestguard-shims"
 
 _USUAL_FOLDERS = ("~/.local/bin", "~/.claude/local", "/opt/homebrew/bin", "/usr/local/bin")
-_PROGRAM = re.compile(r"(^|/)claude(\.exe)?$|/claude/versions/[^/]+$|/claude-code/cli\.js$")
-_BADGE = re.compile(r"--disallowedTools=Bash\(nestguard-run (\w+)\)")
+_PROGRAM = r"(^|/)claude(\.exe)?$|/claude/versions/[^/]+$|/claude-code/cli\.js$"
+_BADGE = r"--disallowedTools=Bash\(nestguard-run (\w+)\)"
 
 
 def _candidates() -> Iterator[str]:
@@ -53,7 +53,7 @@ def badge(run_id: str) -> str:
 
 
 def badge_of(command: Sequence[str]) -> str | None:
-    return next((found[1] for found in map(_BADGE.fullmatch, command) if found), None)
+    return next((found[1] for word in command if (found := re.fullmatch(_BADGE, word))), None)
 
 
 def is_session(command: Sequence[str], known_path: str | None) -> bool:
@@ -62,5 +62,5 @@ def is_session(command: Sequence[str], known_path: str | None) -> bool:
         command = command[1:]
     if len(command) < 2:
         return False
-    named = command[0] == known_path or _PROGRAM.search(command[0]) is not None
+    named = command[0] == known_path or re.search(_PROGRAM, command[0]) is not None
     return named and not arguments.parse(command[1:]).spends_nothing

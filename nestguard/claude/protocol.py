@@ -18,7 +18,7 @@ BEFORE_TOOL = "PreToolUse"
 _GATES = (BEFORE_TOOL, "PostToolUse", "PostToolUseFailure")
 _DELTAS = (b'{"type":"stream_event"', b'{"type":"system","subtype":"status","status":"requesting"')
 _USAGE_FIELDS = ("inputTokens", "outputTokens", "cacheReadInputTokens", "cacheCreationInputTokens")
-_COST_TEXT = re.compile(r"cost:\s*\$(\d{1,9}\.(\d+))")
+_COST_TEXT = r"cost:\s*\$(\d{1,9}\.(\d+))"
 
 
 class LineTooLong(Exception):
@@ -132,5 +132,5 @@ def usage_totals(answer: Mapping[str, Any] | None) -> dict[str, Usage] | None:
 
 def cost_floor(answer: Mapping[str, Any] | None) -> int | None:
     """The least that the rounded figure in `get_session_cost` can stand for."""
-    found = _COST_TEXT.search(str((answer or {}).get("text")))
+    found = re.search(_COST_TEXT, str((answer or {}).get("text")))
     return found and max(0, to_micro(float(found[1]) - 0.5 / 10 ** len(found[2])))

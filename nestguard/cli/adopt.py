@@ -1,8 +1,9 @@
+"""What the `claude` shim calls: it makes a plain call a child of its caller."""
+
 from __future__ import annotations
 
 import os
-
-import click
+from collections.abc import Sequence
 
 from nestguard.claude import arguments, program
 from nestguard.cli.supervising import supervise
@@ -11,10 +12,7 @@ from nestguard.supervisor import environment
 from nestguard.supervisor.request import Request
 
 
-@click.command("adopt", hidden=True)
-@click.argument("claude_args", nargs=-1)
-def command(claude_args: tuple[str, ...]) -> None:
-    """Make a plain `claude` call inside a tree a child of its caller."""
+def adopt(claude_args: Sequence[str]) -> None:
     line = arguments.parse(claude_args)
     if line.spends_nothing:
         path = program.locate()

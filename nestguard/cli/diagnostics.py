@@ -5,16 +5,29 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Literal
+
+from nestguard.policy.outcomes import Refusal
 
 Level = Literal["info", "warning", "error"]
 
-_as_json = False
+FORMAT_VARIABLE = "NESTGUARD_LOG_FORMAT"
+_as_json = os.environ.get(FORMAT_VARIABLE, "").lower() == "json"
 
 
 def configure(*, as_json: bool) -> None:
     global _as_json
     _as_json = as_json
+
+
+@contextlib.contextmanager
+def reporting_refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        say("error", str(refusal))
+        sys.exit(refusal.verdict.code)
 
 
 def is_watched() -> bool:

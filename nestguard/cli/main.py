@@ -1,98 +1,51 @@
-"""The `nestguard` command. Start-up time matters, so a command's module loads only when used."""
+"""The entry point. All that happens before `claude` starts, or after it ends, is overhead."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import gc
 import os
 import resource
+import sys
 
-import click
-
-from nestguard.cli import diagnostics
-from nestguard.policy.outcomes import Refusal
-from nestguard.version import VERSION
-
-# Each is the function `command` in the module of that name.
-COMMANDS = {
-    "Run": {
-        "run": "Run claude -p under every guard.",
-        "exec": "Run a plain command as a node of the tree.",
-        "map": "Run one prompt for each of many items.",
-        "status": "Report how the current run went.",
-    },
-    "Look": {
-        "costs": "Show what was spent.",
-        "runs": "List runs.",
-        "tree": "Show one tree, with its verdicts and costs.",
-        "logs": "Show what a tree did, in time order.",
-        "report": "Write an HTML report.",
-        "audit": "Find work that was doubled, retried too often or miscounted.",
-    },
-    "Control": {
-        "stop": "Stop runs, with everything below them.",
-        "pause": "Refuse new runs.",
-        "resume": "Lift a pause or a usage limit.",
-    },
-    "Work together": {
-        "task": "Use the task board.",
-        "workspace": "Read and write versioned files.",
-    },
-    "Schedule": {"job": "Run, list and install scheduled jobs."},
-    "Set up": {
-        "init": "Write a configuration and a skill.",
-        "doctor": "Check the set-up, at no cost.",
-        "demo": "Watch the guards at work, at no cost.",
-        "prune": "Drop old logs and keep the costs.",
-    },
-    "Choose a shape": {"compare": "Measure variants of a design on golden tasks."},
-}
-_SUMMARIES = {name: text for section in COMMANDS.values() for name, text in section.items()}
-# What the `claude` shim calls.
-_HIDDEN = ("adopt",)
 OPEN_FILES = 10_240
 
 
-class _LazyGroup(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_SUMMARIES)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in (*_SUMMARIES, *_HIDDEN):
-            return None
-        command: click.Command = importlib.import_module(f"nestguard.cli.{cmd_name}").command
-        command.short_help = _SUMMARIES.get(cmd_name)
-        return command
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, section in COMMANDS.items():
-            with formatter.section(title):
-                formatter.write_dl([(name.ljust(9), text) for name, text in section.items()])
-
-    def invoke(self, ctx: click.Context) -> object:
-        try:
-            return super().invoke(ctx)
-        except Refusal as refusal:
-            diagnostics.say("error", str(refusal))
-            ctx.exit(refusal.verdict.code)
-
-
-@click.group("nestguard", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(VERSION, message="%(prog)s %(version)s")
-@click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    envvar="NESTGUARD_LOG_FORMAT",
-    show_envvar=True,
-    help="The form of nestguard's own words on stderr.",
-)
-def cli(log_format: str) -> None:
-    """Supervise nested `claude -p` processes."""
-    diagnostics.configure(as_json=log_format == "json")
-
-
 def main() -> None:
+    _prepare_descriptors()
+    # Imports make many objects and no garbage.
+    gc.set_threshold(50_000)
+    words = sys.argv[1:]
+    if words[:1] in (["run"], ["exec"], ["adopt"]) and "--" in words:
+        try:
+            _run_without_click(words)
+        except SystemExit as ended:
+            # Everything is written and closed. Taking the interpreter apart costs 15 ms.
+            os._exit(int(ended.code or 0))
+
+    from nestguard.cli.group import cli
+
+    try:
+        cli(prog_name="nestguard")
+    finally:
+        gc.freeze()  # which spares the last collection
+
+
+def _run_without_click(words: list[str]) -> None:
+    """Returns only if click has to look at the words."""
+    from nestguard.cli import diagnostics, shortcut, supervising
+
+    at = words.index("--")
+    with diagnostics.reporting_refusals():
+        if words[0] == "adopt":
+            from nestguard.cli.adopt import adopt
+
+            adopt(words[at + 1 :])
+        elif values := shortcut.read(words[:at]):
+            supervising.supervise(supervising.request_for(words[0], words[at + 1 :], values))
+
+
+def _prepare_descriptors() -> None:
     # launchd allows 256 open files, which is too few for `claude`.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < OPEN_FILES:
@@ -104,4 +57,3 @@ def main() -> None:
         if (free := os.open(os.devnull, os.O_RDWR)) > 2:
             os.close(free)
             break
-    cli(prog_name="nestguard")

@@ -6,14 +6,12 @@ from typing import Any
 
 import click
 
-from nestguard.cli.options import given, run_options
 from nestguard.cli.progress import MapPrinter
-from nestguard.cli.supervising import RunCommand, finish, stop_on_signals
+from nestguard.cli.run_command import RunCommand
+from nestguard.cli.supervising import finish, request_for, stop_on_signals
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import WrongCall
-from nestguard.policy.runs import Kind
 from nestguard.supervisor import lineage, stdin
-from nestguard.supervisor.request import Request
 from nestguard.teamwork import fanout, items
 
 
@@ -28,7 +26,6 @@ class _MapCommand(RunCommand):
 
 
 @click.command("map", cls=_MapCommand)
-@run_options(without=("allowed-tools",))
 @click.option("--items", "file", metavar="FILE", help="A file of lines, CSV or JSON Lines.")
 @click.option(
     "--format",
@@ -41,7 +38,6 @@ class _MapCommand(RunCommand):
 @click.option("--resume", is_flag=True, help="Skip items that ended OK with the same prompt.")
 @click.argument("listed", nargs=-1, metavar="[ITEM]... -- CLAUDE_ARGS...")
 def command(
-    label: str,
     listed: tuple[str, ...],
     claude_args: list[str],
     file: str | None,
@@ -69,6 +65,6 @@ def command(
         return listed or items.read(file or "-", wanted, form)
 
     manner = fanout.Manner(*(options.pop(name) for name in fanout.Manner._fields))
-    request = Request(Kind.CLAUDE, label, claude_args, given(options))
+    request = request_for("map", claude_args, options)
     printer = MapPrinter(request)
     finish(printer, fanout.run_map(request, supply, manner, stop_on_signals(), printer))

@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
-
-import click
-
-from nestguard.supervisor.request import Options
-
-F = TypeVar("F", bound=Callable[..., Any])
+from typing import Any
 
 # name: (metavar, help, more click settings)
 _MANY = {"multiple": True}
 _FLAG = {"is_flag": True}
-_OPTIONS: dict[str, tuple[str | None, str, dict[str, Any]]] = {
+OPTIONS: dict[str, tuple[str | None, str, dict[str, Any]]] = {
     "label": ("NAME", "Names the run on the ledger, and picks [jobs.NAME].", {"required": True}),
     "task": ("ID", "What the run attempts. A later success of it excuses a failure.", {}),
     "allowed-tools": ("RULES", "The ceiling for the runs below this one.", _MANY),
@@ -34,18 +27,10 @@ _OPTIONS: dict[str, tuple[str | None, str, dict[str, Any]]] = {
     "phase": ("NAME", "The folder in the workspace. It waits for earlier phases to be OK.", {}),
     "dry-run": (None, "Print the level, caps, tools and command, and start nothing.", _FLAG),
 }
-
-
-def run_options(*, without: tuple[str, ...] = ()) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
-        for name, (metavar, text, more) in reversed(_OPTIONS.items()):
-            if name not in without:
-                function = click.option(f"--{name}", metavar=metavar, help=text, **more)(function)
-        return function
-
-    return decorate
-
-
-def given(values: dict[str, Any]) -> Options:
-    """click reports a repeatable option that was not given as an empty tuple."""
-    return cast(Options, {name: value for name, value in values.items() if value != ()})
+_FOR_CLAUDE = [name for name in OPTIONS if name != "allowed-tools"]
+_NOT_FOR_EXEC = ("attempts", "phase", "prompt-file", "workspace")
+OPTIONS_OF = {
+    "run": _FOR_CLAUDE,
+    "map": _FOR_CLAUDE,
+    "exec": [name for name in OPTIONS if name not in _NOT_FOR_EXEC],
+}

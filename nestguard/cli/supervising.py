@@ -1,16 +1,15 @@
-"""What the commands that start a run have in common: signals, and recording wrong calls."""
+"""What the commands that start a run have in common: signals, output and the exit."""
 
 from __future__ import annotations
 
 import signal
 import sys
-from typing import NoReturn
-
-import click
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 from nestguard.cli.printing import Printer
-from nestguard.policy.outcomes import WrongCall, stopped
-from nestguard.policy.runs import UNNAMED, Kind
+from nestguard.policy.outcomes import stopped
+from nestguard.policy.runs import Kind
 from nestguard.supervisor.request import Request, StopHandle
 from nestguard.supervisor.result import Result
 from nestguard.teamwork import single
@@ -42,24 +41,9 @@ def finish(printer: Printer, result: Result) -> NoReturn:
     sys.exit(printer.finish(result))
 
 
-class RunCommand(click.Command):
-    """A mistyped option is a refusal like any other, which a parent must not overlook."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        words = list(args)
-        try:
-            return super().parse_args(ctx, args)
-        except click.UsageError as error:
-            mend = f"Usage: nestguard {self.name} --label NAME [OPTIONS] -- ARGUMENTS"
-            kind = Kind.EXEC if self.name == "exec" else Kind.CLAUDE
-            rest = words[words.index("--") + 1 :] if "--" in words else []
-            refusal = WrongCall(f"{error.format_message()} {mend}")
-            supervise(Request(kind, _label_in(words), rest, {}, refusal=refusal))
-
-
-def _label_in(words: list[str]) -> str:
-    for word, following in zip(words, [*words[1:], UNNAMED], strict=False):
-        name, equals, value = word.partition("=")
-        if name == "--label":
-            return value if equals else following
-    return UNNAMED
+def request_for(command: str, argv: Sequence[str], values: dict[str, Any]) -> Request:
+    """From the options' values as click names them."""
+    # A repeatable option that was not given is an empty tuple.
+    options: Any = {name: value for name, value in values.items() if value != ()}
+    kind = Kind.EXEC if command == "exec" else Kind.CLAUDE
+    return Request(kind, options.pop("label"), argv, options, reads_stdin=command != "map")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -45,7 +44,6 @@ def _name(value: object) -> str:
 Name = Annotated[str, Parsed(_name)]
 
 
-@dataclass
 class Variant(Model):
     """One way to do every task: a `claude` run, or a command that is given the prompt."""
 
@@ -53,14 +51,14 @@ class Variant(Model):
     command: str | None = None
     label: Label | None = None
     allowed_tools: AllowRules | None = None
-    delegate_tools: AllowRules = field(default_factory=list)
-    claude_args: list[str] = field(default_factory=list)
+    delegate_tools: AllowRules = []
+    claude_args: list[str] = []
     max_depth: Level | None = None
     max_budget_usd: Usd | None = None
     tree_usd: Usd | None = None
     timeout: Seconds | None = None
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         if PROMPT not in self.prompt:
             raise ValueError(f"its prompt lacks {PROMPT}, which stands for the task's; add it")
         for key in ("model", "fallback_model", "effort", "claude_args", "max_budget_usd"):
@@ -68,19 +66,18 @@ class Variant(Model):
                 raise ValueError(f"{key} has no effect on a command; pass it to claude there")
 
 
-@dataclass
 class Task(Table):
     prompt: str = ""
     prompt_file: str | None = None
     folder: str | None = None
-    required: Strings = field(default_factory=list)
-    forbidden: Strings = field(default_factory=list)
-    tools: AllowRules = field(default_factory=list)
-    tool_order: Strings = field(default_factory=list)
+    required: Strings = []
+    forbidden: Strings = []
+    tools: AllowRules = []
+    tool_order: Strings = []
     check: str | None = None
     rubric: str | None = None
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         if bool(self.prompt.strip()) == bool(self.prompt_file):
             raise ValueError("give it either a prompt or a prompt_file")
         for key in ("check", "rubric"):
@@ -99,7 +96,6 @@ class Task(Table):
             raise ValueError(f"tool_order: {wrong}") from None
 
 
-@dataclass
 class Suite(Table):
     variants: dict[Name, Variant]
     tasks: dict[Name, Task]
@@ -108,8 +104,8 @@ class Suite(Table):
     parallel: Annotated[int, Parsed(units.parse_count, most=MAX_PARALLEL)] = 1
     seed: int | None = None
     note: str | None = None
-    hidden: Strings = field(default_factory=list)
-    grader: Model = field(default_factory=Model)
+    hidden: Strings = []
+    grader: Model = Model()
 
 
 def load(path: str, overrides: dict[str, object]) -> Suite:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 import sys
 
-import click
+
+def _platform_folder(xdg_variable: str, xdg_default: str) -> str:
+    # platformdirs would add 10 ms to every run.
+    if sys.platform == "darwin":
+        return os.path.expanduser("~/Library/Application Support/nestguard")
+    return os.path.join(
+        os.environ.get(xdg_variable) or os.path.expanduser(xdg_default), "nestguard"
+    )
 
 
 def state_home() -> str:
     """Holds the ledger and each run's files."""
     if chosen := os.environ.get("NESTGUARD_HOME"):
         return os.path.abspath(os.path.expanduser(chosen))
-    if sys.platform == "darwin":
-        return click.get_app_dir("nestguard")
-    states = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.join(states, "nestguard")
+    return _platform_folder("XDG_STATE_HOME", "~/.local/state")
 
 
 def user_config_file() -> str:
-    return os.path.join(click.get_app_dir("nestguard"), "nestguard.toml")
+    return os.path.join(_platform_folder("XDG_CONFIG_HOME", "~/.config"), "nestguard.toml")
 
 
 def run_folder(home: str, run_id: str) -> str:

@@ -1,17 +1,17 @@
 """Every key of `nestguard.toml`, with its type and default.
 
-These are plain dataclasses, so that a run can use them without importing pydantic.
+The tables describe themselves to pydantic on demand, so that a run can use them without it.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from nestguard.policy import rules, schedules, units
 from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.record import Record
 from nestguard.policy.units import MICRO
 
 MAX_DEPTH = 5
@@ -76,16 +76,33 @@ Billing = Annotated[str, Parsed(_choice, among=("subscription", "api", "cloud"))
 When = Annotated[Literal["failure", "always"], Parsed(_choice, among=("failure", "always"))]
 
 
-class Table:
-    __pydantic_config__: Any = {"extra": "forbid"}  # noqa: RUF012
+class Table(Record):
+    def validate(self) -> None:
+        """Raise ValueError for keys that are each valid, but not together."""
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        def build(values: dict[str, Any]) -> Table:
+            table = cls(**values)
+            table.validate()
+            return table
+
+        hints = get_type_hints(cls, include_extras=True)
+        fields = {
+            name: core_schema.typed_dict_field(
+                handler.generate_schema(hints[name]), required=name not in cls.DEFAULTS
+            )
+            for name in cls.FIELDS
+        }
+        keys = core_schema.typed_dict_schema(fields, extra_behavior="forbid")
+        return core_schema.no_info_after_validator_function(build, keys)
 
 
-@dataclass(repr=False, eq=False)
 class Limits(Table):
     max_depth: Level = 3
-    level_usd: Annotated[list[int], Parsed(_caps)] = field(
-        default_factory=lambda: [3 * MICRO, MICRO, MICRO // 2]
-    )
+    level_usd: Annotated[list[int], Parsed(_caps)] = [3 * MICRO, MICRO, MICRO // 2]
     tree_usd: Usd | None = None
     min_usd: UsdOrZero = 3 * MICRO // 10
     daily_usd: UsdOrZero = 100 * MICRO
@@ -98,25 +115,22 @@ class Limits(Table):
     linger_timeout: Seconds = 5
     subagent_depth: Annotated[int, Parsed(units.parse_count, least=0, most=MAX_DEPTH)] = 1
     subagent_parallel: Count = 5
-    deny: DenyRules = field(default_factory=lambda: list(rules.FORCE_PUSH))
+    deny: DenyRules = rules.FORCE_PUSH
     verify_from_level: Level | None = None
 
 
-@dataclass(repr=False, eq=False)
 class Model(Table):
     model: str | None = None
     fallback_model: str | None = None
     effort: Effort | None = None
 
 
-@dataclass(repr=False, eq=False)
 class Notify(Table):
-    urls: Strings = field(default_factory=list)
+    urls: Strings = []
     command: str | list[str] | None = None
     on: When = "failure"
 
 
-@dataclass(repr=False, eq=False)
 class Defaults(Model):
     """Keys that stand at the top of the file, or in a job's table."""
 
@@ -128,7 +142,6 @@ class Defaults(Model):
     handbook: str | None = None
 
 
-@dataclass(eq=False)
 class Brief(Table):
     """The five things that a delegate must be told. `str()` gives the prompt."""
 
@@ -143,7 +156,6 @@ class Brief(Table):
         return "\n\n".join(f"## {title}\n{text.strip()}" for title, text in parts)
 
 
-@dataclass(repr=False, eq=False)
 class Job(Defaults):
     schedule: Annotated[str, Parsed(schedules.parse_schedule)] | None = None
     prompt: str | None = None
@@ -151,20 +163,20 @@ class Job(Defaults):
     brief: Brief | None = None
     command: str | list[str] | None = None
     cwd: str | None = None
-    env: dict[str, str] = field(default_factory=dict)
-    claude_args: list[str] = field(default_factory=list)
+    env: dict[str, str] = {}
+    claude_args: list[str] = []
     allowed_tools: AllowRules | None = None
-    delegate_tools: AllowRules = field(default_factory=list)
-    protect: Strings = field(default_factory=list)
+    delegate_tools: AllowRules = []
+    protect: Strings = []
     max_budget_usd: Usd | None = None
     verify: str | None = None
     status_file: str | None = None
     require_status: bool = False
     optional: bool = False
     attempts: Attempts | None = None
-    responsibilities: Strings = field(default_factory=list)
-    escalate: Strings = field(default_factory=list)
-    chapters: Strings = field(default_factory=list)
+    responsibilities: Strings = []
+    escalate: Strings = []
+    chapters: Strings = []
     output_schema: str | None = None
 
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import hashlib
 import json
 import os
 from collections.abc import Mapping
@@ -13,6 +11,7 @@ from typing import Any
 from nestguard.config import places
 from nestguard.config.schema import Brief, Job, Limits
 from nestguard.config.text import parse_toml, read_text
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.rules import FORCE_PUSH
 from nestguard.policy.units import parse_label
@@ -22,8 +21,7 @@ FILE_NAME = "nestguard.toml"
 # These stay in their files. The stored form says only that they are set.
 SECRET_KEYS = ("env", "notify", "token_command")
 CALENDAR_CAPS = ("daily_usd", "monthly_usd")
-_LIMIT_KEYS = {each.name for each in dataclasses.fields(Limits)}
-_JOB_KEYS = {each.name for each in dataclasses.fields(Job)} - set(SECRET_KEYS)
+_JOB_KEYS = set(Job.FIELDS) - set(SECRET_KEYS)
 
 
 class Settings:
@@ -57,7 +55,7 @@ class Settings:
         own = {
             key: value
             for key, value in self.stated(root_label).items()
-            if key in _LIMIT_KEYS and key not in (*CALENDAR_CAPS, "deny")
+            if key in Limits.FIELDS and key not in (*CALENDAR_CAPS, "deny")
         }
         return Settings({**self.values, "limits": {**self.values["limits"], **own}})
 
@@ -150,8 +148,8 @@ def _merge(weak: Any, strong: Any) -> Any:
 def _validated(path: str) -> dict[str, Any]:
     """A file's values, cached by its content, since pydantic takes as long to load as `claude`."""
     text = read_text(path)
-    digest = hashlib.sha256(ascii((VERSION, path, os.path.expanduser("~"), text)).encode())
-    cached = os.path.join(places.state_home(), "cache", f"{digest.hexdigest()[:32]}.json")
+    key = digest(VERSION, path, os.path.expanduser("~"), text, chars=32)
+    cached = os.path.join(places.state_home(), "cache", f"{key}.json")
     with contextlib.suppress(OSError, ValueError), open(cached, "rb") as file:
         return dict(json.load(file))
 

@@ -2,47 +2,43 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import os
 import typing
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import pydantic
 
-from nestguard.config.schema import Defaults, Job, Label, Level, Limits, Model
+from nestguard.config.schema import Defaults, Job, Label, Level, Limits, Model, Table
 from nestguard.config.text import parse_toml
 from nestguard.policy.outcomes import WrongCall
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Table)
 MAX_FAULTS_SHOWN = 3
 # Relative to the file that names them.
 PATH_KEYS = {"claude", "cwd", "handbook", "output_schema", "prompt_file"}
 
 
-@dataclass
 class JobTable(Job, Limits):
     """A job's limits stand beside its other keys, or in `[jobs.NAME.limits]`."""
 
     limits: Limits | None = None
 
-    def __post_init__(self) -> None:
+    def validate(self) -> None:
         work = [key for key in ("prompt", "prompt_file", "brief", "command") if getattr(self, key)]
         if len(work) > 1:
             raise ValueError(f"has both {work[0]} and {work[1]}; keep one")
 
 
-@dataclass
 class ConfigFile(Defaults):
-    limits: Limits = field(default_factory=Limits)
-    levels: dict[Level, Model] = field(default_factory=dict)
-    jobs: dict[Label, JobTable] = field(default_factory=dict)
+    limits: Limits = Limits()
+    levels: dict[Level, Model] = {}
+    jobs: dict[Label, JobTable] = {}
 
 
 def validate(schema: type[T], data: Mapping[str, Any], path: str) -> T:
-    """`data` as the dataclass `schema`, or an error with the file, the key and the mend."""
+    """`data` as the table `schema`, or an error with the file, the key and the mend."""
     try:
         return pydantic.TypeAdapter(schema).validate_python(data)
     except pydantic.ValidationError as error:
@@ -50,28 +46,28 @@ def validate(schema: type[T], data: Mapping[str, Any], path: str) -> T:
         raise WrongCall(f"{path}: {'; '.join(faults[:MAX_FAULTS_SHOWN])}") from None
 
 
-def _describe(fault: Mapping[str, Any], schema: type) -> str:
+def _describe(fault: Mapping[str, Any], schema: type[Table]) -> str:
     keys = [str(key) for key in fault["loc"] if key not in ("[key]", "str", "list[str]")]
-    if fault["type"] != "unexpected_keyword_argument":
+    if fault["type"] != "extra_forbidden":
         return f"{'.'.join(keys)}: {fault['msg'].removeprefix('Value error, ')}"
     table, wrong = _table_at(schema, keys[:-1]), keys[-1].lower().replace("-", "_")
-    valid = [each.name for each in dataclasses.fields(table)]
+    valid = table.FIELDS
     if wrong not in valid:
         for name, inner in _inner_tables(table):
-            if any(each.name == wrong for each in dataclasses.fields(inner)):
+            if wrong in inner.FIELDS:
                 return f"{'.'.join(keys)}: unknown key here; it belongs in a [{name}] table"
     (nearest,) = difflib.get_close_matches(wrong, valid, 1, 0)
     return f"{'.'.join(keys)}: unknown key; the nearest valid one is {nearest}"
 
 
-def _inner_tables(table: type) -> Iterator[tuple[str, type]]:
+def _inner_tables(table: type[Table]) -> Iterator[tuple[str, type[Table]]]:
     for name, hint in typing.get_type_hints(table).items():
         for kind in (hint, *typing.get_args(hint)):
-            if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            if isinstance(kind, type) and issubclass(kind, Table):
                 yield name, kind
 
 
-def _table_at(table: type, keys: list[str]) -> type:
+def _table_at(table: type[Table], keys: list[str]) -> type[Table]:
     remaining = iter(keys)
     for key in remaining:
         if typing.get_origin(typing.get_type_hints(table)[key]) in (dict, list):
@@ -94,7 +90,7 @@ def stated_values(text: str, path: str) -> dict[str, Any]:
 
 
 def _stated(parsed: Any, raw: Any) -> Any:
-    if dataclasses.is_dataclass(parsed):
+    if isinstance(parsed, Table):
         return {key: _stated(getattr(parsed, key), value) for key, value in raw.items()}
     if isinstance(parsed, dict):
         pairs = zip(parsed.items(), raw.values(), strict=False)

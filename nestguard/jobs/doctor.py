@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Iterator
 
 from nestguard.claude import program
-from nestguard.claude.endings import usage_limit_text
+from nestguard.claude.login import usage_limit_text
 from nestguard.config.settings import Settings, find_files, load_files
 from nestguard.jobs import catalog, owner_settings
 from nestguard.jobs.claude_checks import Logins, check_version

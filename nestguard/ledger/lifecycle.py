@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Sequence
 
-from nestguard.claude.endings import usage_limit_text
+from nestguard.claude.login import usage_limit_text
 from nestguard.config.settings import Settings
 from nestguard.ledger import events, holds, runs, spend
 from nestguard.ledger.database import Ledger
@@ -57,7 +57,7 @@ def admit(ledger: Ledger, run: Run, settings: Settings) -> Wait | None:
         grant = admission.decide(run, ancestors, [*live, run], purses, settings.limits.min_usd)
         if isinstance(grant, Wait):
             return grant
-        changes = {"started": time.time(), "cap": grant, "allowance": grant}
+        changes = {"started": time.time(), "cap": grant, "allowance": grant, "login": run.login}
         runs.move(ledger, run, State.RUNNING, {"cap": grant}, **changes)
         runs.add_to_branch_totals(ledger, run, "subtree_runs", run.kind is not Kind.GROUP)
         return None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
-import hashlib
 import json
 import sqlite3
 import unicodedata
@@ -12,10 +10,9 @@ from typing import Any
 
 from nestguard.ledger import events
 from nestguard.ledger.database import Ledger
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import Cause, Outcome, Verdict, WrongCall
 from nestguard.policy.runs import NEXT_STATES, Kind, Rights, Run, State
-
-_FIELDS = [field.name for field in dataclasses.fields(Run)]
 
 
 def _verdict(text: str) -> Verdict:
@@ -38,7 +35,7 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 
 
 def decode(row: sqlite3.Row) -> Run:
-    values = {name: row[name] for name in _FIELDS}
+    values = {name: row[name] for name in Run.FIELDS}
     for name, decoder in _DECODERS.items():
         if values[name] is not None:
             values[name] = decoder(values[name])
@@ -162,11 +159,11 @@ def label_has_run(ledger: Ledger, label: str) -> bool:
 
 def store_settings(ledger: Ledger, values: dict[str, Any]) -> str:
     text = json.dumps(values)
-    digest = hashlib.sha256(text.encode()).hexdigest()[:16]
+    key = digest(text, chars=16)
     with ledger.write():
-        ledger.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", (digest, text))
-    return digest
+        ledger.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", (key, text))
+    return key
 
 
-def stored_settings(ledger: Ledger, digest: str) -> dict[str, Any]:
-    return dict(json.loads(ledger.value("SELECT json FROM settings WHERE digest = ?", (digest,))))
+def stored_settings(ledger: Ledger, key: str) -> dict[str, Any]:
+    return dict(json.loads(ledger.value("SELECT json FROM settings WHERE digest = ?", (key,))))

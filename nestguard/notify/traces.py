@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from nestguard.policy.digests import digest
 from nestguard.policy.runs import Run
 
 ENDPOINTS = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 PARENT = "TRACEPARENT"
 # Says that the tree is traced, since Claude Code keeps OTEL_* variables from its shell.
 TRACED = "NESTGUARD_TRACED"
-_TRACEPARENT = re.compile(r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})")
+_TRACEPARENT = r"00-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
 
 
 class Parent(NamedTuple):
@@ -27,16 +27,16 @@ def is_wanted(env: Mapping[str, str]) -> bool:
 
 
 def span_id(name: str) -> str:
-    return hashlib.sha256(f"span {name}".encode()).hexdigest()[:16]
+    return digest("span", name, chars=16)
 
 
 def trace_id(run: Run) -> str:
     """For a tree that is not part of its caller's trace."""
-    return hashlib.sha256(f"trace {run.tree}".encode()).hexdigest()[:32]
+    return digest("trace", run.tree, chars=32)
 
 
 def caller(env: Mapping[str, str]) -> Parent | None:
-    found = _TRACEPARENT.fullmatch(env.get(PARENT, "").strip())
+    found = re.fullmatch(_TRACEPARENT, env.get(PARENT, "").strip())
     return Parent(*found.groups()) if found else None
 
 

@@ -61,12 +61,13 @@ _CODE_OF_CAUSE = {
 }
 _CODE_OF_OUTCOME = {Outcome.OK: 0, Outcome.FAILED: 1, Outcome.PARTIAL: 3, Outcome.REFUSED: 75}
 _SEVERITY = {Outcome.OK: 0, Outcome.PARTIAL: 1, Outcome.REFUSED: 2, Outcome.FAILED: 3}
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROLS = r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 
 
 def one_line(text: str, limit: int = MAX_REASON_CHARS) -> str:
     """Text that cannot break a verdict's line or steer a terminal."""
-    line = " ".join(_CONTROLS.sub(" ", text[: limit * 8]).split())
+    text = text[: limit * 8]
+    line = " ".join((text if text.isprintable() else re.sub(_CONTROLS, " ", text)).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
 
 
@@ -140,12 +141,9 @@ class WrongCall(Refusal):
         super().__init__(Cause.CALL, message)
 
 
-_CLAIM = re.compile(r"\s*(ok|partial|failed)(?![a-z0-9_])[\s:,.\-]*(.*)", re.I | re.S | re.A)
-
-
 def parse_status(text: str) -> Verdict:
     """What a STATUS file claims."""
-    claim = _CLAIM.match(text)
+    claim = re.match(r"(?ais)\s*(ok|partial|failed)(?!\w)[\s:,.\-]*(.*)", text)
     if claim is None:
         found = f"says {one_line(text, 60)!r}" if text.strip() else "is empty"
         return failed(Cause.STATUS, f"STATUS must start with OK, PARTIAL or FAILED, but {found}")

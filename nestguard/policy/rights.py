@@ -22,9 +22,9 @@ _UNGUARDABLE = {
     "ScheduleWakeup": "schedules work after the run's answer",
     "Workflow": "starts agents outside the subagent limits",
 }
-_CHAINING = re.compile(r"&&|\|\||[;|\n]")
-_HARMLESS_REDIRECT = re.compile(r"\s\d?>\s*(&\d|/dev/null)(?=\s|$|[;|])")
-_QUOTED = re.compile(r"""'[^']*'|"[^"$`\\]*\"""")
+_CHAINING = r"&&|\|\||[;|\n]"
+_HARMLESS_REDIRECT = r"\s\d?>\s*(&\d|/dev/null)(?=\s|$|[;|])"
+_QUOTED = r"""'[^']*'|"[^"$`\\]*\""""
 
 
 def _refusal(message: str) -> Refusal:
@@ -116,8 +116,8 @@ def require_file(parent: Rights, folder: str, path: str, tool: str, what: str) -
 
 def _parts(command: str) -> list[str]:
     """The simple commands of a shell line."""
-    masked = _QUOTED.sub(lambda quoted: "_" * len(quoted[0]), command)
-    cuts = [0, *(at for cut in _CHAINING.finditer(masked) for at in cut.span()), len(command)]
+    masked = re.sub(_QUOTED, lambda quoted: "_" * len(quoted[0]), command)
+    cuts = [0, *(at for cut in re.finditer(_CHAINING, masked) for at in cut.span()), len(command)]
     parts = (command[start:end].strip() for start, end in zip(cuts[::2], cuts[1::2], strict=True))
     return [part for part in parts if part]
 
@@ -133,8 +133,8 @@ def _unquoted(command: str) -> str:
 def command_allowed(command: str, allowed: Sequence[str] | None) -> bool:
     if allowed is None or "Bash" in allowed or f"Bash({command})" in allowed:
         return True
-    command = _HARMLESS_REDIRECT.sub("", command)
-    bare = _CHAINING.sub("", _QUOTED.sub("", command))
+    command = re.sub(_HARMLESS_REDIRECT, "", command)
+    bare = re.sub(_CHAINING, "", re.sub(_QUOTED, "", command))
     if "\\" in command or re.search(r"""[&<>`$(){}#'"]""", bare):
         return False
     specs = [rule.spec for rule in map(Rule.of, allowed) if rule.tool == "Bash" and rule.spec]

@@ -27,7 +27,7 @@ _RULE = re.compile(r"([A-Za-z][\w*-]*)(?:\((.*)\))?", re.S | re.A)
 
 FORCE_PUSH = [
     f"Bash({push} {force}*)"
-    for push in ("git push*", "git -* push*")
+    for push in ("git push*", "git -* push*", "/*/git push*")
     for force in ("--force", "-f", "-uf", "+", "--mirror")
 ]
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
 from nestguard.policy.outcomes import Cause, Outcome, Verdict
+from nestguard.policy.record import Record
 
 # The variable that tells a process which run it belongs to.
 RUN_ID = "NESTGUARD_RUN_ID"
@@ -46,8 +46,7 @@ class Rights(NamedTuple):
     protect: list[str]
 
 
-@dataclass
-class Run:
+class Run(Record):
     """Amounts are micro-dollars, and times are seconds since the epoch."""
 
     id: str
@@ -57,7 +56,7 @@ class Run:
     created: float
     cwd: str
     # The ids of its ancestors, root first.
-    path: list[str] = field(default_factory=list)
+    path: list[str] = []
     task: str = ""
     attempt: int = 1
     # 0: no limit was asked for.

@@ -11,9 +11,8 @@ MAX_SECONDS = 14 * 86_400
 MAX_LABEL_CHARS = 100
 
 _SECONDS_PER = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86_400}
-_SPAN = re.compile(
-    r"(\d+(?:\.\d+)?|\.\d+)\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?)\s*"
-)
+_UNIT = r"ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?"
+_SPAN = rf"(\d+(?:\.\d+)?|\.\d+)\s*({_UNIT})\s*"
 
 
 def _number(value: object) -> float:
@@ -55,7 +54,7 @@ def parse_seconds(value: object) -> float:
     """Seconds from `90`, `"90s"`, `"10m"` or `"1h30m"`."""
     text = str(value).strip().lower()
     seconds = _number(text)
-    if len(text) < 40 and (spans := _SPAN.findall(text)) and not _SPAN.sub("", text):
+    if len(text) < 40 and (spans := re.findall(_SPAN, text)) and not re.sub(_SPAN, "", text):
         seconds = sum(float(n) * _SECONDS_PER[u if u == "ms" else u[0]] for n, u in spans)
     if not 0 < seconds <= MAX_SECONDS:
         raise ValueError(f"{value!r} is not a duration up to 14d, such as 90s, 10m or 1h30m")

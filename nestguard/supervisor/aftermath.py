@@ -8,10 +8,8 @@ import os
 from nestguard.config.settings import Settings
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger, LedgerError
-from nestguard.notify import targets
+from nestguard.notify import targets, traces
 from nestguard.policy.runs import Run
-
-_OTEL_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 def announce(ledger: Ledger, root: Run) -> None:
@@ -41,7 +39,7 @@ def _notify(ledger: Ledger, root: Run) -> None:
 
 
 def _export_spans(ledger: Ledger, root: Run) -> None:
-    if any(map(os.environ.get, _OTEL_ENDPOINTS)):
+    if traces.is_wanted(os.environ):
         from nestguard.notify import spans
 
         spans.export(ledger, root)

@@ -17,10 +17,8 @@ Answer = dict[str, Any] | None
 
 
 class Channel:
-    """A socket, not two pipes: it can signal the end of input while the watchdog shares it."""
-
-    def __init__(self) -> None:
-        self.ours, self.theirs = socket.socketpair()
+    def __init__(self, line: socket.socket) -> None:
+        self._line = line
         self.closed = False
         self._sending = threading.Lock()
         self._numbers = itertools.count()
@@ -34,7 +32,7 @@ class Channel:
     def send(self, message: Mapping[str, Any]) -> None:
         # If `claude` is gone, its exit tells the story.
         with self._sending, contextlib.suppress(OSError):
-            self.ours.sendall(protocol.encode(message), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._line.sendall(protocol.encode(message), getattr(socket, "MSG_NOSIGNAL", 0))
 
     def ask(self, then: Callable[[Answer], None], subtype: str, **fields: object) -> None:
         ident = str(next(self._numbers))
@@ -53,8 +51,4 @@ class Channel:
     def end_input(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):
-            self.ours.shutdown(socket.SHUT_WR)
-
-    def close(self) -> None:
-        self.ours.close()
-        self.theirs.close()
+            self._line.shutdown(socket.SHUT_WR)

@@ -13,7 +13,7 @@ from nestguard.claude.login import OAUTH_TOKEN
 from nestguard.config import places
 from nestguard.config.schema import argv_of
 from nestguard.policy.outcomes import OK, Cause, Verdict, failed
-from nestguard.supervisor import environment
+from nestguard.supervisor import environment, family
 from nestguard.supervisor.node import Node
 from nestguard.supervisor.output import Output
 from nestguard.supervisor.process import Child
@@ -29,15 +29,14 @@ def _run(
     out: Output,
     err: Output,
 ) -> int:
-    # Loaded first, because a command can fork within a millisecond.
-    import nestguard.supervisor.family  # noqa: F401
-
     node.guard_against_kill()
     node.mask_secrets()
     node.log.text("command", shlex.join(argv))
     with node.ledger.reporting_faults():
         pinned = environment.pinned(node.run, node.ledger.home, env)
-    child = Child(argv, {TRAP_VARIABLE: TRAP, **env, **pinned}, node.run.cwd, stdin)
+    # Marked before it starts, because a command can detach a process within a millisecond.
+    mark = family.limit_marking(node.run.id)
+    child = Child(argv, {TRAP_VARIABLE: TRAP, **env, **pinned}, node.run.cwd, stdin, first=mark)
     node.adopt(child)
     child.pump("stdout", out)
     child.pump("stderr", err)

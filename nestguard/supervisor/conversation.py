@@ -10,6 +10,8 @@ from nestguard.claude import ceiling, endings
 from nestguard.claude.launch import Launch
 from nestguard.ledger import holds, runs
 from nestguard.policy.outcomes import Cause, Refusal, Verdict, WrongCall, worst
+from nestguard.supervisor import ignition
+from nestguard.supervisor.ignition import Started
 from nestguard.supervisor.node import Node
 from nestguard.supervisor.session import Session
 
@@ -24,16 +26,15 @@ class Conversation:
         self._node = node
         self._session: Session | None = None
 
-    def hold(self, started: Launch) -> Verdict:
+    def hold(self, started: Started) -> Verdict:
         node = self._node
-        started = ceiling.with_owner_rules(started, node.env)
         for _ in range(MAX_LAUNCHES):
             session = self._session = Session(node, started)
             code = session.run()
-            again = session.relaunch or self._for_an_older_cli(session, started)
+            again = session.relaunch or self._for_an_older_cli(session, started.launch)
             if again is None or node.stopping:
-                return self._judge(session, code, started)
-            started = again
+                return self._judge(session, code, started.launch)
+            started = ignition.start(node, again)
         raise Refusal(Cause.TOOLS, "Claude Code's settings keep changing; try again when they rest")
 
     def _for_an_older_cli(self, session: Session, started: Launch) -> Launch | None:

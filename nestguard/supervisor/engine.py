@@ -1,4 +1,7 @@
-"""The one blocking engine behind the command line and the library."""
+"""The one blocking engine behind the command line and the library.
+
+Modules that are not needed before `claude` starts are imported where they are used.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,11 @@ import os
 
 from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.policy import units
-from nestguard.policy.outcomes import Cause, Refusal, Verdict, WrongCall, failed, worst
+from nestguard.policy.outcomes import Refusal, WrongCall
 from nestguard.policy.runs import Run
-from nestguard.supervisor import attempts, lineage, planning, reaper, settlement, status_file
+from nestguard.supervisor import ignition, lineage, planning, reaper, status_file
 from nestguard.supervisor.node import Node, verdict_for
 from nestguard.supervisor.plan import draft
-from nestguard.supervisor.process import CannotStart
 from nestguard.supervisor.request import Listener, Request, StopHandle
 from nestguard.supervisor.result import Result, result_of
 
@@ -37,6 +39,8 @@ def run(
             if request.options.get("dry_run"):
                 return planning.preview(plan)
             if plan.attempts > 1:
+                from nestguard.supervisor import attempts
+
                 return attempts.run_series(plan, stop, listener, run)
             with Node(ledger, plan, stop, listener) as node:
                 return _supervise(node)
@@ -50,6 +54,8 @@ def run(
 
 
 def _refuse(ledger: Ledger, run: Run, request: Request, refusal: Refusal) -> Result:
+    from nestguard.supervisor import settlement
+
     if isinstance(refusal, LedgerError):
         raise refusal
     with contextlib.suppress(ValueError):
@@ -65,48 +71,11 @@ def _refuse(ledger: Ledger, run: Run, request: Request, refusal: Refusal) -> Res
 
 
 def _supervise(node: Node) -> Result:
-    # Not needed for a refusal, which should be quick.
-    from nestguard.supervisor import judging
-
-    ledger, run = node.ledger, node.run
-    work = judging.Work(node)
-    interruption: BaseException | None = None
+    begun: ignition.Started | BaseException | None
     try:
-        node.enter()
-        node.admit()
-        for notice in node.plan.notices:
-            node.notice(notice)
-        verdict = node.stopping or work.do()
+        begun = ignition.begin(node)
     except BaseException as error:
-        if isinstance(error, LedgerError) and run.started is None:
-            raise
-        verdict = verdict_for(error)
-        interruption = None if isinstance(error, Refusal | CannotStart) else error
-        if run.started is not None:
-            node.stop_for(error)
-            node.clear()
-    output = work.output()
-    verdict = _kept(node, verdict, output["text"])
-    ended = settlement.settle(ledger, run, verdict, exact=node.cost_is_final)
-    if interruption:
-        raise interruption
-    verdict = ended.verdict or verdict
-    others = (
-        fault._replace(speaks_for_child=verdict.speaks_for_child).line(run.key)
-        for fault in work.faults
-        if fault.origin != verdict.origin or not (fault.origin or fault.reason == verdict.reason)
-    )
-    return result_of(ended, verdict, ledger.home)._replace(
-        **output,
-        other_failures=judging.at_most(others),
-        notices=judging.at_most(judging.notices(node)),
-    )
+        begun = error
+    from nestguard.supervisor import completion
 
-
-def _kept(node: Node, verdict: Verdict, answer: str) -> Verdict:
-    try:
-        if keep := node.plan.request.keep:
-            keep(node.run, verdict, answer)
-    except Refusal as fault:
-        return worst([verdict, failed(Cause.WORKSPACE, f"its answer was not saved: {fault}")])
-    return verdict
+    return completion.complete(node, begun)

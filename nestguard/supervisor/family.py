@@ -6,7 +6,9 @@ A process belongs if its parent or session leader does, or if it carries the run
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
+import resource
 import signal
 import sys
 import time
@@ -25,11 +27,17 @@ _KILL_PATIENCE = 2.0
 _MAY_EXEC = {"sh", "bash", "dash", "zsh", "env", "nohup", "setsid"}
 
 
-def _set_limit_marker(process: psutil.Process, run_id: str) -> None:
-    """Linux has a limit that it no longer enforces and that even `env -i setsid` inherits."""
+def limit_marking(run_id: str, pid: int = 0) -> Callable[[], object] | None:
+    """A call that marks a process; 0 is the one that makes it. It runs no Python code.
+
+    Linux has a limit that it no longer enforces, and that even `env -i setsid` inherits.
+    """
     if sys.platform == "linux":
-        _, hard = process.rlimit(psutil.RLIMIT_LOCKS)
-        process.rlimit(psutil.RLIMIT_LOCKS, (int(run_id, 16), hard))
+        _, hard = resource.getrlimit(psutil.RLIMIT_LOCKS)
+        if hard == resource.RLIM_INFINITY:
+            marker = (int(run_id, 16), hard)
+            return functools.partial(resource.prlimit, pid, psutil.RLIMIT_LOCKS, marker)
+    return None
 
 
 def _limit_marker(process: psutil.Process) -> str | None:
@@ -85,8 +93,9 @@ class Family:
         with contextlib.suppress(*_GONE):
             process = psutil.Process(pid)
             self._take(process)
-            with contextlib.suppress(*_GONE, ValueError):
-                _set_limit_marker(process, self._run_id)
+            if mark := limit_marking(self._run_id, pid):
+                with contextlib.suppress(OSError):
+                    mark()
             return process.create_time()
         return None
 

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from nestguard.claude import ceiling, launch, login, protocol
+from nestguard.claude import ceiling, login, protocol
 from nestguard.claude.launch import Launch
 from nestguard.ledger import runs
 from nestguard.policy.outcomes import Cause, Refusal, WrongCall
 from nestguard.policy.usage import Meter
-from nestguard.supervisor import environment
 from nestguard.supervisor.channel import Answer
+from nestguard.supervisor.ignition import pinned_variables
 from nestguard.supervisor.node import Node
 
 # Sends requests, each a subtype with its fields, and waits for all the answers.
@@ -30,13 +30,6 @@ class Terms(NamedTuple):
     meter: Meter
     exact_readings: bool
     gated: bool
-
-
-def pinned_variables(node: Node, started: Launch, env: Mapping[str, str]) -> dict[str, str]:
-    seconds = node.run.deadline - node.run.created
-    with node.ledger.reporting_faults():
-        ties = environment.pinned(node.run, node.ledger.home, env)
-    return {**ties, **launch.variables(started, node.plan.settings.limits, seconds)}
 
 
 def shake(node: Node, started: Launch, ask: Ask) -> Terms:

@@ -13,6 +13,7 @@ from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, failed, worst
 from nestguard.policy.runs import Kind, unexcused
 from nestguard.supervisor import command, protection, status_file
 from nestguard.supervisor.conversation import Conversation
+from nestguard.supervisor.ignition import Started
 from nestguard.supervisor.node import Node
 from nestguard.supervisor.process import Worker
 from nestguard.supervisor.request import StopHandle
@@ -31,14 +32,15 @@ class Work:
     def output(self) -> dict[str, Any]:
         return self._conversation.output() or {"text": self._stdout}
 
-    def do(self) -> Verdict:
+    def do(self, started: Started | None) -> Verdict:
+        """`started` is the run's `claude`, which has no prompt yet."""
         node, run = self._node, self._node.run
         assert run.rights is not None
         protected = run.rights.protect
         before = protection.snapshot(protected)
         if protected and not before:
             node.notice("--protect matches no file yet")
-        ending = self._perform()
+        ending = self._conversation.hold(started) if started else self._perform()
         if run.kind is not Kind.GROUP:
             self._save_answer()
         claim = status_file.claim(run.status_file, node.plan.require_status and not node.stopping)
@@ -73,8 +75,6 @@ class Work:
 
     def _perform(self) -> Verdict:
         node = self._node
-        if node.plan.launch:
-            return self._conversation.hold(node.plan.launch)
         if node.run.kind is Kind.EXEC:
             ending, self._stdout = command.execute(node)
             return ending

@@ -35,7 +35,7 @@ class Watchdog:
 
     def __init__(self, home: str, run_id: str, lock: int, line: int | None) -> None:
         shared = [lock] if line is None else [lock, line]
-        reaper = [*PYTHON, "nestguard.supervisor.reaper", home, run_id, *map(str, shared[1:])]
+        reaper = [*PYTHON, "nestguard.supervisor.takeover", home, run_id, *map(str, shared[1:])]
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", _WAIT_THEN_REAP, "nestguard-watchdog", *reaper],
             stdin=subprocess.PIPE,

@@ -67,7 +67,7 @@ class Node(contextlib.ExitStack):
             self.callback(vault.close)
             runs.update(ledger, run, vault=vault.path)
         if run.kind is Kind.CLAUDE:
-            runs.update(ledger, run, login=login.identity({**self.env, **self.secrets.credentials}))
+            run.login = login.identity({**self.env, **self.secrets.credentials})
 
     def admit(self) -> None:
         """Return once the run is admitted or stopping."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import hashlib
 import os
 import shlex
 import time
@@ -17,6 +16,7 @@ from nestguard.config import places
 from nestguard.config.schema import MAX_ATTEMPTS, MAX_DEPTH, Job
 from nestguard.config.settings import Settings
 from nestguard.policy import rights, rules, units
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import Cause, Refusal, WrongCall
 from nestguard.policy.runs import UNNAMED, Kind, Run
 from nestguard.supervisor import environment, status_file
@@ -45,7 +45,7 @@ def _first(*values: T | None) -> T | None:
 
 
 def default_task(label: str, work: str) -> str:
-    return f"{label}-{hashlib.sha256(work.encode(errors='replace')).hexdigest()[:8]}"
+    return f"{label}-{digest(work)}"
 
 
 def draft(kind: Kind, parent: Run | None) -> Run:

@@ -51,6 +51,7 @@ class Child:
         cwd: str,
         stdin: int | None,
         stdout: int = subprocess.PIPE,
+        first: Callable[[], object] | None = None,
     ) -> None:
         try:
             self.popen = subprocess.Popen(
@@ -61,6 +62,7 @@ class Child:
                 stdout=stdout,
                 stderr=subprocess.PIPE,
                 start_new_session=True,
+                preexec_fn=first,
             )
         except (OSError, ValueError) as error:
             raise CannotStart(argv[0], error) from None

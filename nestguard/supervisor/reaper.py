@@ -1,27 +1,16 @@
-"""Clearing and settling a branch, also for a supervisor that died.
-
-`python -m nestguard.supervisor.reaper HOME RUN [DESCRIPTOR]` is what a watchdog becomes.
-"""
+"""Finding the runs that nobody supervises any more, and waiting for a branch to end."""
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
-import sys
-import threading
 import time
 from collections.abc import Callable
 
-from nestguard.claude import protocol
-from nestguard.claude.transcript import Transcript
-from nestguard.ledger import events, lifecycle, runs, spend
+from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Verdict, signalled
-from nestguard.policy.runs import Kind, Run, State
-from nestguard.policy.usage import Meter, Usage
-from nestguard.supervisor import liveness, settlement
-from nestguard.supervisor.process import Worker, chunks
+from nestguard.supervisor import liveness
 
 # How long a process gets to end by itself, and how long descendants get to record their end.
 GRACE_SECONDS = 1.0
@@ -62,55 +51,8 @@ def settle_descendants(ledger: Ledger, run_id: str) -> None:
         reap(ledger, run.id, run.stop or KILLED, patient=False)
 
 
-def reap(
-    ledger: Ledger, run_id: str, verdict: Verdict, line: int | None = None, patient: bool = True
-) -> None:
-    """Stop and settle a run in its supervisor's stead. `line` is its stream from `claude`."""
-    from nestguard.supervisor.family import Family, is_alive
+def reap(ledger: Ledger, run_id: str, verdict: Verdict, *, patient: bool = True) -> None:
+    # Seldom needed, and slow to load.
+    from nestguard.supervisor import takeover
 
-    run = runs.get(ledger, run_id)
-    if run.state is State.ENDED:
-        return
-    began = time.monotonic()
-    family = Family(run.id)
-    process = family.add_recorded(run)
-    family.refresh()
-    swept = threading.Event()
-    seen = Transcript(_meter(ledger, run))
-    reader = Worker(lambda: None if line is None else _listen(line, swept, seen))
-    try:
-        lifecycle.request_stop(ledger, run.id, verdict)
-        if process and patient:
-            with contextlib.suppress(Exception):
-                process.send_signal(signal.SIGINT if run.kind is Kind.CLAUDE else signal.SIGTERM)
-            wait_until(lambda: not is_alive(process), began + GRACE_SECONDS)
-            family.kill(process)
-        await_descendants(ledger, run.id, began + SETTLE_SECONDS * patient)
-    finally:
-        family.sweep()
-        swept.set()
-    reader.join(GRACE_SECONDS)
-    settle_descendants(ledger, run.id)
-    final = seen.result is not None and seen.meter.spent >= run.spent
-    if final:
-        spend.book(ledger, run, seen.meter.own, run.dearest)
-    could_spend = run.kind is Kind.CLAUDE and bool(run.billing)
-    settlement.settle(ledger, run, verdict, exact=final or not could_spend)
-
-
-def _meter(ledger: Ledger, run: Run) -> Meter:
-    resumed = events.of_run(ledger, run.id, "resumed")
-    baseline = resumed[-1].data["baseline"] if resumed else {}
-    return Meter({model: Usage(*usage) for model, usage in baseline.items()})
-
-
-def _listen(line: int, swept: threading.Event, seen: Transcript) -> None:
-    for event in map(protocol.decode, protocol.lines(chunks(line, swept))):
-        if event is not None:
-            seen.feed(event)
-
-
-if __name__ == "__main__":
-    home, dead, *stream = sys.argv[1:]
-    with Ledger(home) as shared:
-        reap(shared, dead, KILLED, int(stream[0]) if stream else None)
+    takeover.take_over(ledger, run_id, verdict, patient=patient)

@@ -5,14 +5,13 @@ A reader thread holds the conversation and may block; the supervisor's thread ke
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import signal
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 
-from nestguard.claude import endings, gate, launch, protocol
+from nestguard.claude import endings, gate, protocol
 from nestguard.claude.launch import Launch
 from nestguard.claude.protocol import Event
 from nestguard.claude.transcript import Fact, Transcript, describe_call
@@ -21,9 +20,10 @@ from nestguard.policy.units import format_seconds
 from nestguard.policy.usage import Meter
 from nestguard.supervisor import handshake
 from nestguard.supervisor.channel import Answer, Channel
+from nestguard.supervisor.ignition import Started
 from nestguard.supervisor.node import Node
 from nestguard.supervisor.output import Output
-from nestguard.supervisor.process import Child, Worker, chunks
+from nestguard.supervisor.process import Worker, chunks
 from nestguard.supervisor.spending import LAST_WORD, Spending
 
 READING_SECONDS = 1.0
@@ -39,10 +39,11 @@ class _Ended(Exception):
 
 
 class Session:
-    def __init__(self, node: Node, started: Launch) -> None:
-        self._node, self._launch = node, started
+    def __init__(self, node: Node, started: Started) -> None:
+        self._node = node
+        self._launch, self._child, self._line = started
         self._limits = node.plan.settings.limits
-        self._channel = Channel()
+        self._channel = Channel(started.line)
         self._unsent = deque(node.plan.messages)
         self._held_result: bytes | None = None
         self._gated = self._heard = self._finishing = False
@@ -56,21 +57,11 @@ class Session:
 
     def run(self) -> int:
         """Returns `claude`'s exit code."""
-        node, channel = self._node, self._channel
-        env = {**node.env, **node.secrets.credentials}
-        env.update(handshake.pinned_variables(node, self._launch, env))
-        argv = launch.command(self._launch, node.run.id, node.run.cap)
-        with contextlib.closing(channel):
-            with channel.theirs as theirs:
-                self._child = Child(argv, env, node.run.cwd, theirs.fileno(), theirs.fileno())
-            # Until it has a prompt, `claude` spends nothing, and exits if we die.
-            node.guard_against_kill(channel.ours.fileno())
-            node.adopt(self._child)
-            node.mask_secrets()
-            self._child.pump("stderr", self.stderr)
-            self._child.readers.append(Worker(self._converse))
-            # The one signal on which `claude` still reports its cost.
-            node.supervise(self._child, signal.SIGINT, self._keep_time)
+        self._node.mask_secrets()
+        self._child.pump("stderr", self.stderr)
+        self._child.readers.append(Worker(self._converse))
+        # The one signal on which `claude` still reports its cost.
+        self._node.supervise(self._child, signal.SIGINT, self._keep_time)
         code = self._child.popen.returncode
         return -signal.SIGKILL if code is None else code
 
@@ -87,7 +78,7 @@ class Session:
 
     def _chunks(self) -> Iterator[bytes]:
         # Our own copy, so that the end of the session cannot close it under a blocked reader.
-        with self._channel.ours.dup() as line:
+        with self._line.dup() as line:
             yield from chunks(line.fileno(), self._child.swept)
 
     def _begin(self) -> None:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from shlex import join, quote
 
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.program import SHIM_MARK
 from nestguard.config import places
+from nestguard.policy.digests import digest
 from nestguard.supervisor.liveness import PYTHON
 
 ENV_FILE = "env.sh"
@@ -61,8 +61,7 @@ def folder_for(home: str, guard_git: bool) -> str:
     files = {"nestguard": f'{start} "$@"\n', "claude": f'{start} adopt -- "$@"\n'}
     if guard_git:
         files["git"] = _GIT
-    digest = hashlib.sha256(ascii((files, _env_file(""))).encode()).hexdigest()[:12]
-    folder = os.path.join(home, "bin", digest)
+    folder = os.path.join(home, "bin", digest(files, _env_file(""), chars=12))
     if not os.path.exists(os.path.join(folder, ENV_FILE)):
         places.make_private_folder(folder)
         for name, text in {SHIM_MARK: "", **files, ENV_FILE: _env_file(folder)}.items():

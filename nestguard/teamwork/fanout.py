@@ -13,6 +13,7 @@ from nestguard.config.settings import Settings
 from nestguard.ledger import lifecycle, maps, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy import admission, units
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import OK, Cause, Outcome, Refusal, Verdict, partial, worst
 from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor import engine
@@ -21,7 +22,6 @@ from nestguard.supervisor.process import Worker
 from nestguard.supervisor.request import Listener, Request, StopHandle, split_options
 from nestguard.supervisor.result import Result, result_of, spoken_for
 from nestguard.teamwork.items import Item
-from nestguard.teamwork.names import digest
 from nestguard.teamwork.single import uses_workspace
 from nestguard.teamwork.spread import Spread, Supply
 

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nestguard.config import text
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import WrongCall
-from nestguard.teamwork.names import digest, file_name
+from nestguard.teamwork.names import file_name
 from nestguard.teamwork.template import column
 
 MAX_ITEMS = 100_000

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
 import unicodedata
 
+from nestguard.policy.digests import digest
+
 MAX_NAME_BYTES = 120
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
 
 
 def file_name(text: str) -> str:

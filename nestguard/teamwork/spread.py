@@ -10,6 +10,7 @@ from nestguard.config import roles
 from nestguard.config.text import read_text
 from nestguard.ledger.database import Ledger
 from nestguard.policy import units
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.runs import Kind
 from nestguard.supervisor import lineage, planning
@@ -17,7 +18,6 @@ from nestguard.supervisor.plan import listed, parsed
 from nestguard.supervisor.request import Request, split_options
 from nestguard.teamwork import items, template
 from nestguard.teamwork.items import Item, Source
-from nestguard.teamwork.names import digest
 
 # Gives the items, once it is known what the templates have in braces.
 Supply = Callable[[Sequence[str]], Iterable[Source]]
