@@ -9,6 +9,7 @@ import contextlib
 import json
 import random
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,6 +24,7 @@ from nestguard.testing import Offline, ScriptedAPI, bash, bundled_claude, say
 
 NESTGUARD = str(Path(sys.executable).with_name("nestguard"))
 STAND_IN = Path(__file__).parents[1] / "tests" / "stand_in_claude.py"
+LEDGERS = Path(__file__).parents[1] / "build" / "ledgers"
 TOOLS = ["--allowedTools", "Read,Bash"]
 JOB = """[jobs.job-{0}]
 schedule = "0 7 * * {1}"
@@ -108,6 +110,15 @@ class Bench:
             }
         )
 
+    def narrow(self):
+        """A user with a settings file, and a list with a rule, which needs managed settings."""
+        (self.world.home / ".claude").mkdir()
+        (self.world.home / ".claude/settings.json").write_text(
+            '{"permissions": {"allow": ["Bash"]}}'
+        )
+        both = {"bare claude -p": self.bare(), "nestguard run": self.guarded()}
+        self.pair({name: self.command([*a[:-1], "Read,Bash(git *)"]) for name, a in both.items()})
+
     def sdk(self):
         self.pair(
             {
@@ -173,9 +184,8 @@ class Bench:
         prompt = self.api.script("wait", bash("sleep 14"), say("ok"))
         with self.start(self.guarded(prompt)) as process:
             time.sleep(3)
-            print(
-                f"  {'a waiting supervisor':<42}{psutil.Process(process.pid).cpu_percent(10):9.1f} % of a core"
-            )
+            share = psutil.Process(process.pid).cpu_percent(10)
+            print(f"  {'a waiting supervisor':<42}{share:9.1f} % of a core")
 
     def request(self):
         for argv in (self.bare(), self.guarded("one"), self.guarded("two")):
@@ -214,9 +224,13 @@ class Bench:
             )
 
     def ledgers(self, *sizes):
+        """Kept between runs, because a million rows take minutes to make."""
         for size in sizes:
-            fill(home := str(self.world.home / f"ledger-{size}"), size)
-            yield size, {"NESTGUARD_HOME": home}
+            if not (home := LEDGERS / str(size)).exists():
+                shutil.rmtree(draft := LEDGERS / "draft", ignore_errors=True)
+                fill(str(draft), size)
+                draft.rename(home)
+            yield size, {"NESTGUARD_HOME": str(home)}
 
     def million(self):
         homes = dict(self.ledgers(100, 1_000_000))
@@ -240,7 +254,7 @@ class Bench:
         self.pair(maps, 3)
 
 
-USUAL = ["run", "sdk", "library", "chain", "map", "memory", "idle", "request", "quick"]
+USUAL = ["run", "narrow", "sdk", "library", "chain", "map", "memory", "idle", "request", "quick"]
 SLOW = ["million", "others"]
 
 

@@ -1,4 +1,4 @@
-"""Bad input gets a clear error and its exit code: no traceback, no unguarded run, no lost record."""
+"""Bad input gets a clear error and its code: no traceback, no unguarded run, no lost record."""
 
 import os
 import resource

@@ -88,6 +88,18 @@ def test_the_settings_flag_and_a_permission_hook_do_not_widen_it(offline):
     assert made(offline) == {"allowed"}
 
 
+def test_a_list_of_whole_tools_is_a_ceiling_too(offline):
+    trust(offline)
+    write(offline.home / ".claude/settings.json", {"permissions": {"allow": ["Bash", "Write"]}})
+    skill = "---\ndescription: d\nallowed-tools: Bash, Write\n---\n"
+    write(offline.project / ".claude/skills/sk/SKILL.md", f"{skill}[[a]]")
+    write(offline.project / ".claude/skills/inline/SKILL.md", f"{skill}!`touch inline`")
+    offline.api.script("a", *attempts(offline))
+    assert run(offline, "a", "/sk", tools="Read,Skill").returncode == 77
+    assert run(offline, "a", "/inline", tools="Read,Skill").returncode == 1
+    assert made(offline) == set()
+
+
 def test_a_skill_does_not_widen_it(offline):
     skill = "---\ndescription: d\nallowed-tools: Bash, Write\n---\n[[a]]"
     write(offline.project / ".claude/skills/sk/SKILL.md", skill)
@@ -141,7 +153,8 @@ def test_the_owners_files_still_load(offline):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_the_owners_deny_and_ask_rules_hold(offline, source):
+@pytest.mark.parametrize("tools", ["Bash", f"{MKDIR},Bash(cat *)"])
+def test_the_owners_deny_and_ask_rules_hold(offline, source, tools):
     write(offline.project / ".env", "PASSWORD")
     write(offline.project / "private/x", "PASSWORD")
     folder = "/../../project/private/**" if source.startswith("home") else "/private/**"
@@ -151,7 +164,7 @@ def test_the_owners_deny_and_ask_rules_hold(offline, source):
     }
     write(offline.home.parent / source, {"permissions": rules})
     commands = ["mkdir secret", "mkdir ask", "cat .env", "cat private/x", "mkdir allowed"]
-    run(offline, "a", offline.api.script("a", *map(bash, commands), DONE))
+    run(offline, "a", offline.api.script("a", *map(bash, commands), DONE), tools=tools)
     assert made(offline) == {"private", "allowed"}
     assert "PASSWORD" not in str(offline.api.requests[-1].tool_results)
 
@@ -164,7 +177,9 @@ def test_a_deny_rule_that_only_the_cli_finds_holds_too(offline):
     prompt = offline.api.script("a", bash("mkdir secret"), bash("mkdir allowed"), DONE)
     flags = ["--session-id", "0a0ad5f4-21b0-4de0-9590-f29148fa9189"]
     assert (
-        run(offline, "a", prompt, claude=flags, env={"NESTGUARD_CLAUDE": str(launcher)}).returncode
+        run(
+            offline, "a", prompt, tools=MKDIR, claude=flags, env={"NESTGUARD_CLAUDE": str(launcher)}
+        ).returncode
         == 0
     )
     assert made(offline) == {"allowed"}

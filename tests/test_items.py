@@ -35,7 +35,8 @@ def prompts(path, content, prompt=PROMPT):
         ("i.txt", "file\ttitle\na.md\tOne, two\nb.md\t第二章\n"),
         (
             "i.jsonl",
-            '\ufeff{"File": "a.md", "title": "One, two"}\r\n\r\n{"title": "第二章", "file": "b.md"}',
+            '\ufeff{"File": "a.md", "title": "One, two"}\r\n\r\n'
+            '{"title": "第二章", "file": "b.md"}',
         ),
         ("i", '{"file": "a.md", "title": "One, two", "n": 1}\n{"file": "b.md", "title": "第二章"}'),
     ],

@@ -283,7 +283,9 @@ def test_an_exception_fails_the_tree_and_a_kill_clears_it(offline):
         print(1 / 0)
     assert "ZeroDivisionError" in tree.result.reason
     offline.api.script("a", bash("sleep 600"))
-    program = "import nestguard\nwith nestguard.tree('k'): nestguard.run_child('a', '[[a]]', allowed_tools='Bash')"
+    program = (
+        "from nestguard import *\nwith tree('k'): run_child('a', '[[a]]', allowed_tools='Bash')"
+    )
     with subprocess.Popen([sys.executable, "-c", program]) as host:
         wait_for(lambda: offline.api.requests)
         host.kill()

@@ -94,7 +94,8 @@ def test_exec_hands_a_ceiling_on_and_has_none_as_a_bare_root(offline):
 @pytest.fixture
 def remote(offline):
     """A repository whose push to `origin` succeeds only by force. Gives the remote's subject."""
-    setup = """git init -q --bare ../remote.git; git init -q -b main .; git remote add origin ../remote.git
+    setup = """git init -q --bare ../remote.git; git init -q -b main .
+    git remote add origin ../remote.git
     git config user.name t; git config user.email t@example.invalid
     git commit -q --allow-empty -m first; git push -qu origin main
     git commit -q --allow-empty --amend -m rewritten"""

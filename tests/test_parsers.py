@@ -9,12 +9,16 @@ import itertools
 import json
 import shlex
 
+import click
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nestguard.claude import arguments, endings, protocol
 from nestguard.claude.transcript import Transcript
+from nestguard.cli import shortcut
+from nestguard.cli.group import cli
+from nestguard.cli.options import OPTIONS
 from nestguard.policy import admission, rights, rules, units
 from nestguard.policy.outcomes import Refusal, WrongCall, parse_status
 from nestguard.policy.patterns import command_covers, command_matches, path_covers
@@ -99,6 +103,24 @@ def test_flags_are_read_as_claude_reads_them(words, prompt, passed):
         prompt,
         passed,
     )
+
+
+@given(
+    st.sampled_from(["run", "exec"]),
+    st.lists(
+        st.sampled_from(
+            [*(f"--{name}" for name in OPTIONS), "--verify=a=b", "--dry-run=1", "x", "-h"]
+        ),
+        max_size=6,
+    ),
+)
+def test_the_shortcut_reads_options_as_click_does(name, words):
+    words = ["--label", "a", *words]
+    if values := shortcut.read([name, *words]):
+        command = cli.get_command(None, name)
+        context = click.Context(command)
+        click.Command.parse_args(command, context, [*words, "--"])
+        assert values == {key: value for key, value in context.params.items() if value}
 
 
 @given(RULES, st.booleans())

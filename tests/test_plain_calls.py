@@ -69,8 +69,10 @@ def test_a_hook_that_calls_claude_cannot_recurse(offline):
     [
         "{real} -p '[[b]]'",
         "$CLAUDE_CODE_EXECPATH --bare -p '[[b]]'",
-        "env -i ANTHROPIC_BASE_URL=$ANTHROPIC_BASE_URL ANTHROPIC_API_KEY=x HOME=$HOME {real} -p '[[b]]'",
-        "env -u NESTGUARD_RUN_ID NESTGUARD_HOME=$HOME/other {python} -m nestguard run --label b -- -p '[[b]]' --tools=",
+        "env -i ANTHROPIC_BASE_URL=$ANTHROPIC_BASE_URL ANTHROPIC_API_KEY=x "
+        "HOME=$HOME {real} -p '[[b]]'",
+        "env -u NESTGUARD_RUN_ID NESTGUARD_HOME=$HOME/other "
+        "{python} -m nestguard run --label b -- -p '[[b]]' --tools=",
     ],
 )
 def test_one_started_round_the_shim_is_stopped_before_it_spends(offline, command):
@@ -146,7 +148,8 @@ def test_a_token_logs_children_in_and_reaches_no_shell_or_file(offline, source):
 
 def test_the_socket_answers_only_a_descendants_supervisor(offline):
     offline.env["CLAUDE_CODE_OAUTH_TOKEN"] = TOKEN
-    ask = "import socket, sys; s = socket.socket(socket.AF_UNIX); s.connect(sys.argv[1]); print(s.recv(999))"
+    ask = "import socket, sys; s = socket.socket(socket.AF_UNIX)\n"
+    ask += "s.connect(sys.argv[1]); print(s.recv(999))"
 
     def read_it(_request):
         return bash(f"{sys.executable} -c '{ask}' {ledger_runs(offline)[0].vault}")

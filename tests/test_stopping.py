@@ -26,9 +26,11 @@ from nestguard.ledger.database import Ledger
 from nestguard.testing import bash, say, stall
 
 FINE = say("all fine")
-DETACH = f"{sys.executable} -c 'import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))'"
-# One of each kind of process that outlives an ordinary kill.
-STRAGGLERS = f"(trap '' TERM HUP INT; nohup sleep 601 & {DETACH} sleep 602; {DETACH} env -i sleep 603) >/dev/null 2>&1"
+FORK = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
+DETACH = f"{sys.executable} -c '{FORK}'"
+# One of each kind of process that outlives an ordinary kill. macOS cannot follow the last.
+KINDS = f"nohup sleep 601 & {DETACH} sleep 602; {DETACH} {'env -i' * psutil.LINUX} sleep 603"
+STRAGGLERS = f"(trap '' TERM HUP INT; {KINDS}) >/dev/null 2>&1"
 
 
 def sleepers(offline):

@@ -1,7 +1,5 @@
 """Reads a `claude` command line the way `claude` does."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

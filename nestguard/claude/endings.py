@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from nestguard.claude.login import LOGIN_MEND, usage_limit_text
 from nestguard.claude.protocol import Event
 from nestguard.claude.transcript import Transcript
@@ -9,6 +11,7 @@ from nestguard.policy.outcomes import OK, Cause, Verdict, failed, partial, signa
 from nestguard.policy.units import format_usd
 
 _LOGIN_ERRORS = ("authentication_failed", "oauth_org_not_allowed", "cloud_credential_error")
+_TURNED_AWAY = r"Shell command |Unknown (skill|(slash )?command)|.*blocked by hook"
 _OUTAGES = ("billing_error", "overloaded", "rate_limit", "server_error")
 
 
@@ -35,9 +38,14 @@ def judge(seen: Transcript, code: int, last_stderr: str, cap: int, wants_schema:
     if seen.meter.spent >= cap:
         # A background subagent that crosses the cap is killed under a successful result.
         return out_of_money(seen.meter.spent, cap)
-    blocked = result.get("num_turns") == 0 and "blocked by hook" in result["result"]
-    if blocked or result.get("terminal_reason") == "hook_stopped":
+    if result.get("terminal_reason") == "hook_stopped":
         return failed(Cause.CLAUDE, f"a hook stopped the run. {result['result']}")
+    # A hook or a broken slash command can end a prompt before the model sees it.
+    turned_away = result.get("local_command") == "custom" or re.match(
+        _TURNED_AWAY, result["result"]
+    )
+    if result.get("num_turns") == 0 and not seen.meter.spent and turned_away:
+        return failed(Cause.CLAUDE, f"the prompt never reached the model: {result['result']}")
     if code != 0:
         return failed(Cause.CLAUDE, f"claude exited with {code}: {last_stderr or result['result']}")
     if wants_schema and "structured_output" not in result:

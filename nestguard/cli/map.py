@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import click
 from nestguard.cli.progress import MapPrinter
 from nestguard.cli.run_command import RunCommand
 from nestguard.cli.supervising import finish, request_for, stop_on_signals
-from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import WrongCall
 from nestguard.supervisor import lineage, stdin
 from nestguard.teamwork import fanout, items
@@ -56,11 +54,9 @@ def command(
     def supply(wanted: Sequence[str]) -> Iterable[items.Source]:
         if listed and file:
             raise WrongCall("items were given twice; keep the arguments or --items")
-        if file not in (None, "-"):
-            with Ledger() as ledger:
-                above = lineage.ancestors(ledger)
-            lineage.require_access(above, os.path.realpath(file), "Read", "--items")
-        elif not (listed or file or stdin.has_spoken()):
+        if file:
+            lineage.require_readable(file, "--items")
+        elif not (listed or stdin.has_spoken()):
             raise WrongCall("no items were given; name them before --, or use --items FILE")
         return listed or items.read(file or "-", wanted, form)
 

@@ -69,7 +69,9 @@ def add(board: Board, task: str | None, items: str | None, **details: Any) -> No
         click.echo(f"added {found.id}" if new else f"{found.id} exists, and is {standing(found)}")
     elif items is not None and task is None:
         from nestguard.config.text import lines
+        from nestguard.supervisor import lineage
 
+        lineage.require_readable(items, "--items")
         names = list(itertools.islice(filter(str.strip, lines(items)), MAX_ITEMS + 1))
         if len(names) > MAX_ITEMS:
             raise WrongCall(f"{items} has over {MAX_ITEMS:,} lines; split it")

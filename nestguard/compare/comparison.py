@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import hashlib
 import os
 from typing import Any
 
@@ -12,15 +11,12 @@ from nestguard.compare.sitting import Halt, Sitting
 from nestguard.compare.store import Record, Store, Trial
 from nestguard.compare.suite import Suite
 from nestguard.config import settings
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import WrongCall
 from nestguard.supervisor import protection
 from nestguard.supervisor.request import Request
 
 _GRADING_KEYS = ("required", "forbidden", "tools", "tool_order", "check", "rubric")
-
-
-def _fingerprint(*parts: object) -> str:
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
 
 class Comparison:
@@ -31,7 +27,7 @@ class Comparison:
         self._unseen = [os.path.realpath(path), store.folder, *suite.hidden]
         self._guarded = [glob.escape(each) for each in suite.hidden]
         self._hidden_files = protection.snapshot(self._guarded)
-        self._checks = _fingerprint(sorted(self._hidden_files.values()))
+        self._checks = digest(sorted(self._hidden_files.values()))
         self._contents = {
             folder: folders.fingerprint(folder, self._unseen)
             for folder in {task.folder for task in suite.tasks.values() if task.folder}
@@ -54,15 +50,15 @@ class Comparison:
     def _setup(self, trial: Trial) -> str:
         task, variant = self.suite.tasks[trial.task], self.suite.variants[trial.variant]
         stated = {key: value for key, value in vars(variant).items() if value}
-        return _fingerprint(stated, task.prompt, self._contents.get(task.folder or ""))
+        return digest(stated, task.prompt, self._contents.get(task.folder or ""))
 
     def _grading(self, trial: Trial) -> str:
         task = self.suite.tasks[trial.task]
         keys = [getattr(task, key) for key in _GRADING_KEYS]
-        return _fingerprint(keys, task.check and self._checks, task.rubric and self._rubric(trial))
+        return digest(keys, task.check and self._checks, task.rubric and self._rubric(trial))
 
     def _rubric(self, trial: Trial) -> str:
-        return _fingerprint(self.suite.tasks[trial.task].rubric, vars(self.suite.grader))
+        return digest(self.suite.tasks[trial.task].rubric, vars(self.suite.grader))
 
     def _take_stock(self, trial: Trial, record: Record | None) -> None:
         if record is None:

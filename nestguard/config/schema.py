@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, get_type_hints
 
-from nestguard.policy import rules, schedules, units
+from nestguard.policy import rules, units
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.record import Record
 from nestguard.policy.units import MICRO
@@ -49,6 +49,12 @@ def _caps(value: object) -> list[int]:
     if not amounts:
         raise ValueError("give at least one amount, such as [3, 1, 0.5]")
     return [units.parse_usd(amount) for amount in amounts]
+
+
+def _schedule(value: object) -> str:
+    from nestguard.policy.schedules import parse_schedule
+
+    return parse_schedule(value)
 
 
 def _choice(value: object, among: tuple[str, ...]) -> str:
@@ -157,7 +163,7 @@ class Brief(Table):
 
 
 class Job(Defaults):
-    schedule: Annotated[str, Parsed(schedules.parse_schedule)] | None = None
+    schedule: Annotated[str, Parsed(_schedule)] | None = None
     prompt: str | None = None
     prompt_file: str | None = None
     brief: Brief | None = None

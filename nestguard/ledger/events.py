@@ -1,7 +1,5 @@
 """The append-only record of what happened."""
 
-from __future__ import annotations
-
 import json
 import time
 from typing import Any, NamedTuple

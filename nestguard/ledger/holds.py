@@ -1,7 +1,5 @@
 """Pauses and reached usage limits: standing reasons to start nothing."""
 
-from __future__ import annotations
-
 import time
 from typing import NamedTuple
 

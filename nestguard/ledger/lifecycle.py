@@ -18,7 +18,7 @@ from nestguard.policy.runs import Kind, Run, State, is_notice
 UNTIL_RESET = "the usage limit has not reset yet"
 
 
-def enter(ledger: Ledger, run: Run, settings: Settings) -> None:
+def enter(ledger: Ledger, run: Run) -> None:
     """Record a run as waiting."""
     with ledger.write():
         live = runs.live(ledger)
@@ -36,7 +36,6 @@ def enter(ledger: Ledger, run: Run, settings: Settings) -> None:
         # An optional branch, such as one trial of a comparison, counts for itself.
         apart = [other.id for other in live if other.optional and other.id in run.path]
         run.attempt = runs.failed_attempts(ledger, run, apart[-1] if apart else run.tree) + 1
-        run.settings = run.settings or runs.store_settings(ledger, settings.values)
         runs.insert(ledger, run)
 
 

@@ -160,8 +160,9 @@ def label_has_run(ledger: Ledger, label: str) -> bool:
 def store_settings(ledger: Ledger, values: dict[str, Any]) -> str:
     text = json.dumps(values)
     key = digest(text, chars=16)
-    with ledger.write():
-        ledger.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", (key, text))
+    if not ledger.value("SELECT 1 FROM settings WHERE digest = ?", (key,)):
+        with ledger.write():
+            ledger.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", (key, text))
     return key
 
 

@@ -1,7 +1,5 @@
 """Trace and span ids. They follow from run ids, so that a live run needs no OpenTelemetry."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import NamedTuple

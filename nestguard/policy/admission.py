@@ -4,8 +4,6 @@ A run waits only for runs that are at work, never for one that is itself waiting
 So a tree cannot deadlock.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """How a run can end, and how its parts and its children add up to one verdict."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from enum import StrEnum
@@ -83,7 +81,7 @@ class Verdict(NamedTuple):
     speaks_for_child: bool = False
 
     @classmethod
-    def of(cls, outcome: Outcome, cause: Cause, reason: str, code: int | None = None) -> Verdict:
+    def of(cls, outcome: Outcome, cause: Cause, reason: str, code: int | None = None) -> "Verdict":
         if code is None:
             code = _CODE_OF_CAUSE.get(cause, _CODE_OF_OUTCOME[outcome])
         return cls(outcome, code, cause, one_line(reason))

@@ -1,7 +1,5 @@
 """Claude Code's tool rules, such as `Bash(git *)`: reading them, and comparing them."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable, Sequence
@@ -37,7 +35,7 @@ class Rule(NamedTuple):
     spec: str | None = None
 
     @classmethod
-    def of(cls, text: str) -> Rule:
+    def of(cls, text: str) -> "Rule":
         tool, bracket, spec = text.partition("(")
         return cls(tool, spec.removesuffix(")") if bracket else None)
 

@@ -1,7 +1,5 @@
 """A run as the ledger knows it, and what its children's ends mean for it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from typing import NamedTuple

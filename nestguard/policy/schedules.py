@@ -3,8 +3,6 @@
 Times are naive and local, as they are for both schedulers.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Cost and tokens by model, and the meter that turns running totals into one run's own."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket
 import contextlib
 import itertools
-import socket
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ Answer = dict[str, Any] | None
 
 
 class Channel:
-    def __init__(self, line: socket.socket) -> None:
+    def __init__(self, line: _socket.socket) -> None:
         self._line = line
         self.closed = False
         self._sending = threading.Lock()
@@ -32,7 +32,7 @@ class Channel:
     def send(self, message: Mapping[str, Any]) -> None:
         # If `claude` is gone, its exit tells the story.
         with self._sending, contextlib.suppress(OSError):
-            self._line.sendall(protocol.encode(message), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._line.sendall(protocol.encode(message), getattr(_socket, "MSG_NOSIGNAL", 0))
 
     def ask(self, then: Callable[[Answer], None], subtype: str, **fields: object) -> None:
         ident = str(next(self._numbers))
@@ -51,4 +51,4 @@ class Channel:
     def end_input(self) -> None:
         self.closed = True
         with contextlib.suppress(OSError):
-            self._line.shutdown(socket.SHUT_WR)
+            self._line.shutdown(_socket.SHUT_WR)

@@ -36,10 +36,14 @@ def shake(node: Node, started: Launch, ask: Ask) -> Terms:
     if started.carried_settings:
         # Over the line, since they may hold secrets, and arguments are public.
         ask({"apply_flag_settings": {"settings": started.carried_settings}})
-    hello, permissions, settings = ask(
-        {"initialize": {"hooks": protocol.gates()}, "list_permission_rules": {}, "get_settings": {}}
+    requests: dict[str, dict[str, object]] = {"initialize": {"hooks": protocol.gates()}}
+    requests["get_settings"] = {}
+    if started.needs_managed_rules:
+        requests["list_permission_rules"] = {}
+    hello, settings, *listed = ask(requests)
+    right = (
+        ceiling.amended(started, (listed[0] or {}).get("state"), node.env) if listed else started
     )
-    right = ceiling.amended(started, permissions and permissions.get("state"), node.env)
     if right == started and started.mcp_servers:
         right = ceiling.hiding_unlisted_mcp(started, _mcp_servers(node, started, ask))
     if right != started:

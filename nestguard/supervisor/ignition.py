@@ -1,8 +1,7 @@
 """Starting `claude`, with as little loaded as possible. The rest loads while it boots."""
 
-from __future__ import annotations
-
-import socket
+import _socket  # `socket` spends 2 ms on building enums
+import contextlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ class Started(NamedTuple):
     launch: Launch
     child: Child
     # A socket, not two pipes: it can signal the end of input while the watchdog shares it.
-    line: socket.socket
+    line: _socket.socket
 
 
 def pinned_variables(node: Node, started: Launch, env: Mapping[str, str]) -> dict[str, str]:
@@ -40,9 +39,9 @@ def start(node: Node, wanted: Launch) -> Started:
     env = {**node.env, **node.secrets.credentials}
     env.update(pinned_variables(node, wanted, env))
     argv = launch.command(wanted, node.run.id, node.run.cap)
-    ours, theirs = socket.socketpair()
+    ours, theirs = _socket.socketpair()
     node.callback(ours.close)
-    with theirs:
+    with contextlib.closing(theirs):
         child = Child(argv, env, node.run.cwd, theirs.fileno(), theirs.fileno())
     # Until it has a prompt, `claude` spends nothing, and exits if we die.
     node.guard_against_kill(ours.fileno())

@@ -56,6 +56,13 @@ def require_access(above: Sequence[Run], path: str, tool: str, what: str) -> Non
         rights.require_file(model.rights, model.cwd, path, tool, what)
 
 
+def require_readable(path: str, what: str) -> None:
+    """For a file that a command reads for whoever calls it. "-" is stdin."""
+    if path != "-":
+        with Ledger() as ledger:
+            require_access(ancestors(ledger), os.path.realpath(path), "Read", what)
+
+
 def require_owner(ledger: Ledger, what: str) -> None:
     """For commands that would lift a guard."""
     if enclosing_run(ledger) is not None:

@@ -23,7 +23,6 @@ from nestguard.supervisor.process import CannotStart, Child
 from nestguard.supervisor.request import Listener, StopHandle
 from nestguard.supervisor.runlog import RunLog
 from nestguard.supervisor.secrets import Secrets
-from nestguard.supervisor.vault import Vault
 
 if TYPE_CHECKING:
     from nestguard.supervisor.family import Family
@@ -58,11 +57,13 @@ class Node(contextlib.ExitStack):
         self._lock = lock
         self.callback(os.close, lock)
         self.callback(lambda: self._watchdog.dismiss() if self._watchdog else None)
-        lifecycle.enter(ledger, run, self.plan.settings)
+        lifecycle.enter(ledger, run)
         status_file.clear(run.status_file, places.run_folder(ledger.home, run.id))
         self.secrets = Secrets(run, self.plan.settings, self.plan.options.get("env") or {})
         self.env = {**environment.inherited(), **self.secrets.env}
         if self.secrets.needs_vault:
+            from nestguard.supervisor.vault import Vault
+
             vault = Vault(ledger, run, self.secrets.for_descendants)
             self.callback(vault.close)
             runs.update(ledger, run, vault=vault.path)

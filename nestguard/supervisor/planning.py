@@ -31,6 +31,9 @@ def make(
         outer = os.environ.get(environment.DEPTH) or None
         run.level += parsed(environment.DEPTH, outer, lambda v: units.parse_count(v, 0)) or 0
     settings, notices = settings_for(ledger, above, run.label, run.cwd)
+    if not above and not request.options.get("dry_run"):
+        # Before anything can be refused, so that a refusal's message finds the same files.
+        run.settings = runs.store_settings(ledger, settings.values)
     plan = Plan(run, request, settings, above, ledger.home)
     plan.notices += notices
     _check_files(plan)

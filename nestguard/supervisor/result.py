@@ -1,7 +1,5 @@
 """What a run hands back."""
 
-from __future__ import annotations
-
 import os
 from typing import Any, NamedTuple
 
@@ -52,7 +50,7 @@ class Result(NamedTuple):
     def ok(self) -> bool:
         return self.outcome is Outcome.OK
 
-    def raise_for_status(self) -> Result:
+    def raise_for_status(self) -> "Result":
         """Raise `RunFailed` unless this run and all below it are OK."""
         if not self.ok:
             raise RunFailed(self)

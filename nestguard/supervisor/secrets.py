@@ -13,7 +13,6 @@ from nestguard.config.schema import argv_of
 from nestguard.config.settings import Settings, secret_of
 from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.runs import Run
-from nestguard.supervisor import vault
 
 TOKEN_COMMAND_SECONDS = 30
 
@@ -22,7 +21,11 @@ class Secrets:
     def __init__(self, run: Run, settings: Settings, extra_env: Mapping[str, str]) -> None:
         self._settings = settings
         self._label = run.label
-        self._handed_down = vault.fetch(run.vault) if run.vault else None
+        self._handed_down = None
+        if run.vault:
+            from nestguard.supervisor import vault
+
+            self._handed_down = vault.fetch(run.vault)
         #: The job's and the caller's variables.
         self.env: dict[str, str] = {**(self._get("env") or {}), **extra_env}
         inherited = self._handed_down["credentials"] if self._handed_down else {}

@@ -6,6 +6,7 @@ A reader thread holds the conversation and may block; the supervisor's thread ke
 from __future__ import annotations
 
 import functools
+import os
 import signal
 import time
 from collections import deque
@@ -78,7 +79,7 @@ class Session:
 
     def _chunks(self) -> Iterator[bytes]:
         # Our own copy, so that the end of the session cannot close it under a blocked reader.
-        with self._line.dup() as line:
+        with open(os.dup(self._line.fileno()), "rb") as line:
             yield from chunks(line.fileno(), self._child.swept)
 
     def _begin(self) -> None:

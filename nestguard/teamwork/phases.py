@@ -78,9 +78,10 @@ class Phase:
             nonlocal written
             # A failure without a word must not wipe out an earlier answer.
             if answer or verdict.ok:
-                with workspace.locked():
+                with Ledger() as ledger, workspace.locked():
                     facts = {"status": verdict.outcome, "cost_usd": to_usd(run.spent)}
-                    workspace.write(path, answer, run_id=run.id, **facts)
+                    entry = workspace.write(path, answer, run_id=run.id, **facts)
+                    workspace.record_put(ledger, run.id, entry, None)
                 written = True
 
         env = {**(request.options.get("env") or {}), VARIABLE: workspace.folder}

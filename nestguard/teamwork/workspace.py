@@ -76,12 +76,10 @@ class Workspace:
                 path = self._path_of(name)
                 lineage.require_access(above, self.locate(path), "Read", "the file")
                 entry, data = self._current(path)
-            if data is None:
-                raise WrongCall(
-                    f"{self.folder} has no {path}; `nestguard workspace list` shows all"
-                )
-            facts = {"workspace": self.folder, "name": path, "version": entry.version}
-            events.add(ledger, above[-1].id if above else None, "workspace_read", **facts)
+                if data is None:
+                    raise WrongCall(f"{self.folder} has no {path}; see `nestguard workspace list`")
+                facts = {"workspace": self.folder, "name": path, "version": entry.version}
+                events.add(ledger, above[-1].id if above else None, "workspace_read", **facts)
         return data.decode("utf-8", "surrogateescape"), entry.version
 
     def put(self, name: str, text: str, *, if_version: int | None = None) -> int:
@@ -97,8 +95,14 @@ class Workspace:
                     events.add(ledger, run, "workspace_conflict", **facts, current=now)
                     raise VersionConflict(path, if_version, now)
                 entry = self.write(path, text, status=OK, reason="", run_id=run or "")
-                events.add(ledger, run, "workspace_put", **facts, version=entry.version)
+                self.record_put(ledger, run, entry, if_version)
         return entry.version
+
+    def record_put(
+        self, ledger: Ledger, run: str | None, entry: Entry, based_on: int | None
+    ) -> None:
+        facts = {"workspace": self.folder, "name": entry.path, "version": entry.version}
+        events.add(ledger, run, "workspace_put", **facts, based_on=based_on)
 
     def entries(self) -> list[Entry]:
         """What the manifest holds, in the order of first mention."""
