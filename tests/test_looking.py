@@ -195,6 +195,21 @@ def test_a_run_cannot_write_a_report_over_a_file(offline):
     assert (done.returncode, kept.read_text()) == (77, "mine")
 
 
+def test_a_model_reaches_no_file_through_these_commands(offline):
+    private = write(offline.home / "private.jsonl", {"task_id": "private words"})
+    offline.nestguard("exec", "--label", "other", "--", "cat", str(private))
+    (offline.project / "nestguard-report.html").symlink_to(private)
+    refused = [
+        *(f"{words} {private}" for words in ("audit --log", "compare --from", "compare")),
+        *("report", "logs other"),
+    ]
+    calls = [bash(f"nestguard {words}") for words in (*refused, "logs")]
+    run(offline, "a", offline.api.script("a", *calls, say("done")), tools="Bash(nestguard *)")
+    *refusals, own_log = offline.api.requests[-1].tool_results
+    assert [said.split("\n")[0] for said in refusals] == ["Exit code 77"] * len(refused)
+    assert "a@L1 prompt" in own_log and "private words" in private.read_text()
+
+
 def test_the_examples_in_the_manual_run(world):
     blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text("utf-8"), re.S)
     before = len(ledger_runs(world))

@@ -80,6 +80,9 @@ def test_doctor_goes_on_past_a_corrupt_ledger(offline):
     write(offline.state / "ledger.sqlite3", "not a database" * 100)
     (fault,) = found(offline, "fault")
     assert fault.startswith("ledger: ") and "move it aside" in fault
+    configure(offline, 'token_command = "touch fetched"')
+    assert offline.nestguard("doctor", env={"NESTGUARD_RUN_ID": "abc"}).returncode == 75
+    assert not (offline.project / "fetched").exists()
 
 
 def test_doctor_finds_units_that_no_longer_fit(offline):

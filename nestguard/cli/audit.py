@@ -6,6 +6,7 @@ import click
 
 from nestguard.cli import looking
 from nestguard.reports import audit, audit_export, periods, terminal
+from nestguard.supervisor import lineage
 
 EVIDENCE_SHOWN = 10
 
@@ -41,6 +42,7 @@ def command(
         with looking.settled_ledger() as ledger:
             found = list(audit.findings(audit_export.lines(ledger), max_attempts))
     else:
+        lineage.require_readable(log, "--log")
         found = list(audit.findings(audit.read_log(log), max_attempts))
     found = [each for each in found if since is None or each.at is None or each.at >= earliest]
     if as_json:

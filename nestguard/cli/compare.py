@@ -9,8 +9,12 @@ import click
 from nestguard.cli import diagnostics, looking
 from nestguard.compare import results
 from nestguard.config.text import json_lines
+from nestguard.ledger.database import Ledger
+from nestguard.policy import rights, units
 from nestguard.policy.outcomes import WrongCall
+from nestguard.policy.runs import Kind
 from nestguard.reports import terminal
+from nestguard.supervisor import lineage
 
 
 @click.command("compare")
@@ -45,6 +49,7 @@ def command(
     if suite_file is not None:
         sys.exit(_run(suite_file, first, as_json, **options))
     assert source is not None
+    lineage.require_readable(source, "--from")
     rows = results.rows(json_lines(source), source)
     # SciPy is slow to load, so a wrong file is refused first.
     from nestguard.compare.analysis import analyse
@@ -56,6 +61,14 @@ def _print(analysis: dict[str, Any], as_json: bool) -> None:
     from nestguard.compare import report
 
     terminal.print_json(analysis) if as_json else report.show(analysis)
+
+
+def _require_free_hands() -> None:
+    """A suite can name any file to read, any folder to copy and any place to write to."""
+    with Ledger() as ledger:
+        for run in lineage.ancestors(ledger):
+            if run.kind is Kind.CLAUDE and run.rights:
+                rights.require_all_of_bash(run.rights, "running a suite")
 
 
 def _run(
@@ -71,10 +84,9 @@ def _run(
     from nestguard.cli.supervising import stop_on_signals
     from nestguard.compare import running, store, suite
     from nestguard.compare.comparison import Comparison
-    from nestguard.ledger.database import Ledger
-    from nestguard.policy import units
     from nestguard.supervisor.plan import parsed
 
+    _require_free_hands()
     if path.lower().endswith((".jsonl", ".json")):
         raise WrongCall(f"{path} is no suite; to analyse results, give --from {path}")
     parsed("--budget", budget, units.parse_usd)

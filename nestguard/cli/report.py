@@ -51,6 +51,9 @@ def command(
         if output not in ("-", DEFAULT_FILE):
             # A run that may only call nestguard could otherwise replace any file.
             lineage.require_owner(ledger, "report --output FILE")
+        elif output == DEFAULT_FILE and not as_json:
+            place = os.path.realpath(output)
+            lineage.require_access(lineage.ancestors(ledger), place, "Write", "the report")
         report = page.gather(ledger, period, label, zone, trees, looking.caps(ledger, label))
         if as_json:
             terminal.print_json(page.as_json(report))

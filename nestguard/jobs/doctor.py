@@ -17,6 +17,7 @@ from nestguard.ledger import holds, upkeep
 from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.notify import delivery, targets
 from nestguard.policy.outcomes import Cause, Refusal
+from nestguard.policy.runs import RUN_ID
 from nestguard.policy.units import format_usd
 from nestguard.reports import costs
 from nestguard.supervisor import environment, lineage, reaper
@@ -35,6 +36,8 @@ def examine() -> Iterator[Finding]:
             about_ledger += _ledger(ledger, settings)
             about_ledger += JobChecks(ledger, settings, logins).findings()
     except LedgerError as error:
+        if os.environ.get(RUN_ID):
+            raise  # Without the ledger, nothing shows that the caller is the owner.
         about_ledger.append(Finding("fault", "ledger", str(error)))
     yield from _claude(settings, logins)
     yield from about_settings
