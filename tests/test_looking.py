@@ -86,6 +86,28 @@ def test_a_run_is_named_by_label_or_by_the_start_of_its_id(world):
     assert len(world.json("runs", "--tree", child["id"])) == 2
 
 
+def test_a_map_with_attempts_is_one_group_and_its_failure_one_line(offline):
+    options = ["--label", "m", "--attempts", "2", "--verify", "false", "ch1", "ch2"]
+    prompt = ["--", "-p", "Edit {}", "--allowedTools", "Read"]
+    assert offline.nestguard("map", *options, *prompt).returncode == 1
+    table, failures = offline.nestguard("tree", "m").stdout.split("\n\n")
+    assert table.splitlines()[1].startswith("m@L0 (group) ")
+    assert "└─ m@L1: ch2 (attempt 2) " in table
+    assert re.fullmatch(r"m@L1: FAILED: .* \(4 times\)\n", failures)
+    assert len(offline.json("report", "--label", "m")["trees"]) == 1
+    last = ledger_runs(offline)[-1]
+    assert offline.json("tree", last.id)["id"] == last.id
+
+
+def test_a_stopped_branch_has_one_failure_line(offline):
+    inner = "nestguard exec --label b -- sh -c 'touch began; exec sleep 60'"
+    with offline.start("exec", "--label", "a", "--", "sh", "-c", inner):
+        wait_for((offline.project / "began").exists)
+        offline.nestguard("stop", "a")
+    (failure,) = offline.nestguard("tree").stdout.split("\n\n")[1].splitlines()
+    assert failure.startswith("a@L0: FAILED: stopped by")
+
+
 def test_logs_merge_the_levels_in_time_order(world):
     entries = world.json("logs")
     assert [entry["at"] for entry in entries] == sorted(entry["at"] for entry in entries)

@@ -58,7 +58,9 @@ def chosen_run(ledger: Ledger, name: str | None) -> Run | None:
     """None when no name is given and there is no run at all."""
     if name is None and listing.is_empty(ledger):
         return None
-    return runs.named(ledger, name and terminal.safe(name))
+    run = runs.named(ledger, name and terminal.safe(name))
+    is_by_id = name is not None and run.id.startswith(name.lower()) and run.label != name
+    return run if is_by_id else listing.with_wrappers(ledger, run)
 
 
 def caps(ledger: Ledger, label: str | None) -> list[costs.Cap]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import ALL_TIME, Period
-from nestguard.policy.runs import Run
+from nestguard.policy.runs import Kind, Run
 
 
 def is_empty(ledger: Ledger) -> bool:
@@ -47,3 +47,14 @@ def latest(
         {**equal, "since": period[0], "until": period[1], "limit": limit or -1},
     )
     return [runs.decode(row) for row in rows]
+
+
+def with_wrappers(ledger: Ledger, run: Run) -> Run:
+    """The whole map or series of attempts that a run is part of, else the run itself."""
+    while run.parent and wraps(parent := runs.get(ledger, run.parent), run):
+        run = parent
+    return run
+
+
+def wraps(parent: Run, child: Run) -> bool:
+    return parent.kind is Kind.GROUP and parent.label == child.label

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nestguard.ledger import runs
+from nestguard.ledger import listing, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause
 from nestguard.policy.runs import Run
@@ -15,7 +15,7 @@ def latest(ledger: Ledger, label: str, *, root: bool) -> Run | None:
         "AND json_extract(verdict, '$[2]') IS NOT ? ORDER BY seq DESC LIMIT 1",
         (label, root, Cause.OVERLAP),
     )
-    return next(map(runs.decode, rows), None)
+    return listing.with_wrappers(ledger, runs.decode(rows[0])) if rows else None
 
 
 def tree_ended(ledger: Ledger, run_id: str) -> float | None:

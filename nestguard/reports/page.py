@@ -15,7 +15,7 @@ from nestguard.policy.runs import Run
 from nestguard.reports import costs, periods, run_tables, terminal, tree
 from nestguard.reports.costs import Cap, Costs
 from nestguard.reports.periods import Zone
-from nestguard.reports.tree import Branch, Line
+from nestguard.reports.tree import Branch, Failure, Line
 
 MAX_LABELS = 100
 # Of one tree. A larger one keeps the lines that did not go well.
@@ -43,7 +43,7 @@ class Timeline(NamedTuple):
     top: Run
     bars: list[Bar]
     left_out: int
-    failures: list[Line]
+    failures: list[Failure]
 
 
 def gather(
@@ -52,13 +52,10 @@ def gather(
     """The latest trees, and the latest of each bad outcome, which good ones must not crowd out."""
     limits = {"day": None, "label": MAX_LABELS, "level": None}
     spend = {by: costs.gather(ledger, by, period, label, zone, most) for by, most in limits.items()}
-    tops = {
-        run.id: run
-        for outcome in (None, *_TROUBLE)
-        for run in listing.latest(
-            ledger, trees, period, label=label, outcome=outcome, roots=not label
-        )
-    }
+    tops: dict[str, Run] = {}
+    for outcome in (None, *_TROUBLE):
+        found = listing.latest(ledger, trees, period, label=label, outcome=outcome, roots=not label)
+        tops |= {(top := listing.with_wrappers(ledger, run)).id: top for run in found}
     latest_first = sorted(tops.values(), key=lambda run: -run.created)
     return Report(spend, caps, [tree.load(ledger, run.id) for run in latest_first], zone)
 
@@ -83,7 +80,7 @@ def _timeline(top: Branch, now: float) -> Timeline:
 
     kept = sorted(range(len(lines)), key=lambda at: at > 0 and lines[at].status == "ok")[:MAX_LINES]
     bars = [bar(lines[at]) for at in sorted(kept)]
-    return Timeline(top.run, bars, len(lines) - len(bars), [line for line in lines if line.failure])
+    return Timeline(top.run, bars, len(lines) - len(bars), tree.failures(lines))
 
 
 def _every_day(spend: Costs, zone: Zone) -> list[tuple[str, Totals]]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
 from nestguard.policy.outcomes import one_line
-from nestguard.policy.runs import Run
+from nestguard.policy.runs import Kind, Run
 from nestguard.policy.units import format_seconds
 from nestguard.reports import terminal, tree
 from nestguard.reports.costs import amount
@@ -32,25 +33,36 @@ def styled(status: str, text: str | None = None) -> Styled:
 
 
 def figures(item: Run | Subagent) -> list[str]:
-    """One for each of FIGURES. A subagent's cost is part of its run's own."""
+    """One for each of FIGURES. A subagent's cost is part of its run's own, and a group has none."""
     if (seconds := tree.seconds(item)) is None:
         return ["-", "-", "-"]
     if isinstance(item, Subagent):
         return ["", "", format_seconds(seconds)]
     own, subtree = amount(item.spent, item.exact), amount(item.subtree_spent, item.subtree_exact)
-    return [own, subtree, format_seconds(seconds)]
+    return ["" if item.kind is Kind.GROUP else own, subtree, format_seconds(seconds)]
 
 
 def name(item: Run | Subagent) -> str:
-    if isinstance(item, Run):
-        return item.key + f" (attempt {item.attempt})" * (item.attempt > 1)
-    tells_more = item.description not in ("", item.name)
-    return item.key + f": {one_line(item.description, 40)}" * tells_more
+    if isinstance(item, Subagent):
+        return _about(item.key, "" if item.description == item.name else item.description)
+    if item.kind is Kind.GROUP:
+        return f"{item.key} (group)"
+    return _about(item.key, _subject(item)) + f" (attempt {item.attempt})" * (item.attempt > 1)
+
+
+def _about(key: str, subject: str) -> str:
+    return f"{key}: {one_line(subject, 40)}" if subject else key
+
+
+def _subject(run: Run) -> str:
+    """What tells namesakes apart: a given task or a map's item, but not a prompt's digest."""
+    made_up = re.fullmatch(rf"{re.escape(run.label)}(?:(?:-(.+))?-[0-9a-f]{{8}})?", run.task)
+    return made_up[1] or "" if made_up else run.task
 
 
 def print_runs(runs: Sequence[Run], zone: Zone) -> None:
     rows = (
-        [run.id, format_time(run.created, zone), run.key, styled(tree.status(run)), *figures(run)]
+        [run.id, format_time(run.created, zone), name(run), styled(tree.status(run)), *figures(run)]
         for run in runs
     )
     headers = ("id", "created", "run", "outcome", *FIGURES)
@@ -67,10 +79,10 @@ def print_tree(top: Branch) -> None:
     lines = list(tree.lines(top))
     rows = map(_tree_row, lines)
     terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL)
-    if troubled := [line for line in lines if line.failure]:
+    if failures := tree.failures(lines):
         terminal.print_line()
-    for line in troubled:
-        terminal.print_line(styled(line.status, line.failure))
+    for failure in failures:
+        terminal.print_line(styled(*failure))
 
 
 def watch(states: Iterable[Branch]) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from nestguard.ledger import events, runs
+from nestguard.ledger import events, listing, runs
 from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import Cause, Outcome
+from nestguard.policy.outcomes import Outcome
 from nestguard.policy.runs import Run
 from nestguard.policy.units import to_usd
 from nestguard.reports.periods import iso_time
@@ -48,7 +49,9 @@ class Line:
 
     item: Run | Subagent
     guide: str
-    above: tuple[str, ...]
+    # The keys on the way to it, as a verdict would name them.
+    above: tuple[str, ...] = ()
+    parent: Run | None = None
 
     @property
     def status(self) -> str:
@@ -60,12 +63,32 @@ class Line:
         item = self.item
         if isinstance(item, Subagent):
             reason = item.reason if item.failed else None
-        elif item.verdict and not item.verdict.ok and item.verdict.cause is not Cause.CHILD:
-            reason = item.verdict.reason
         else:
-            return None
+            reason = _own_reason(item, self.parent)
         path = " > ".join((*self.above, item.key))
         return None if reason is None else f"{path}: {self.status.upper()}: {reason}"
+
+
+class Failure(NamedTuple):
+    status: str
+    text: str
+
+
+def _own_reason(run: Run, parent: Run | None) -> str | None:
+    """None for a verdict that was only passed up from a child, or down with a stop."""
+    verdict = run.verdict
+    if verdict is None or verdict.ok or verdict.origin:
+        return None
+    return None if parent and parent.verdict == run.stop == verdict else verdict.reason
+
+
+def failures(drawn: Iterable[Line]) -> list[Failure]:
+    """Each once, though attempts and a map's items often end alike."""
+    counts = Counter((line.status, text) for line in drawn if (text := line.failure))
+    return [
+        Failure(outcome, text + f" ({count:,} times)" * (count > 1))
+        for (outcome, text), count in counts.items()
+    ]
 
 
 def load(ledger: Ledger, run_id: str) -> Branch:
@@ -93,18 +116,21 @@ def load(ledger: Ledger, run_id: str) -> Branch:
 
 def lines(top: Branch) -> Iterator[Line]:
     """Depth first, and siblings in time order."""
-    todo: list[tuple[Branch | Subagent, str, str, tuple[str, ...]]] = [(top, "", "", ())]
-    while todo:
-        node, guide, indent, above = todo.pop()
+    return _lines(top, Line(top.run, ""), "")
+
+
+def _lines(branch: Branch, line: Line, indent: str) -> Iterator[Line]:
+    yield line
+    run, path = branch.run, (*line.above, branch.run.key)
+    below: list[Branch | Subagent] = [*branch.subagents, *branch.children]
+    below.sort(key=lambda n: n.started if isinstance(n, Subagent) else n.run.created)
+    for node in below:
+        fork, stem = ("└─ ", "   ") if node is below[-1] else ("├─ ", "│  ")
         if isinstance(node, Subagent):
-            yield Line(node, guide, above)
-            continue
-        yield Line(node.run, guide, above)
-        below: list[Branch | Subagent] = [*node.subagents, *node.children]
-        below.sort(key=lambda n: n.started if isinstance(n, Subagent) else n.run.created)
-        for index, child in enumerate(reversed(below)):
-            fork, stem = ("├─ ", "│  ") if index else ("└─ ", "   ")
-            todo.append((child, indent + fork, indent + stem, (*above, node.run.key)))
+            yield Line(node, indent + fork, path)
+        else:
+            above = line.above if listing.wraps(run, node.run) else path
+            yield from _lines(node, Line(node.run, indent + fork, above, run), indent + stem)
 
 
 def status(run: Run) -> str:
