@@ -4,11 +4,13 @@ import json
 from datetime import UTC, datetime
 
 import pytest
+from click.testing import CliRunner
 from helpers import configure, ledger_runs, run, stand_in, wait_for, write
 from hypothesis import given
 from hypothesis import strategies as st
 
 from nestguard import Board, Refusal, Workspace
+from nestguard.cli.group import cli
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, partial
@@ -29,14 +31,18 @@ def kinds_in(lines, limit=None):
     return [finding.kind for finding in audit.findings(parsed, limit)]
 
 
+def audited(*options):
+    return CliRunner().invoke(cli, ["audit", *options], catch_exceptions=False).stdout
+
+
 def kinds(offline, *options):
     """In the ledger, which must agree with its export."""
-    export = offline.nestguard("audit", "--export").stdout
-    of_export = offline.nestguard("audit", "--json", "--log", "-", *options, input=export)
-    found = [
-        (each["kind"], each["task_id"]) for each in offline.json("audit", *options)["findings"]
-    ]
-    assert found == [(f["kind"], f["task_id"]) for f in json.loads(of_export.stdout)["findings"]]
+    export = write(offline.home / "export.jsonl", audited("--export"))
+    found, of_export = (
+        [(each["kind"], each["task_id"]) for each in json.loads(shown)["findings"]]
+        for shown in (audited("--json", *log, *options) for log in ([], ["--log", str(export)]))
+    )
+    assert found == of_export
     return [kind for kind, _ in found]
 
 
@@ -164,9 +170,10 @@ def test_a_healthy_ledger_has_no_finding(offline):
     assert kinds(offline) == []
 
 
-def test_a_resumed_map_has_no_finding(offline):
-    write(offline.project / "items", "a\nb\n")
-    options = ["map", "--label", "m", "--items", "items", "--verify", "[ {} = a -o -e mended ]"]
+@pytest.mark.parametrize("saved", [[], ["--workspace", "ws"]])
+def test_a_resumed_map_has_no_finding(offline, saved):
+    check = "nestguard workspace get m/{}; [ {} = a -o -e mended ]"
+    options = ["map", "--label", "m", *saved, "--verify", check, "a", "b"]
     prompt, env = ["--", "-p", "Edit {}", "--allowedTools", "Read"], stand_in(offline)
     assert offline.nestguard(*options, *prompt, env=env).returncode == 1
     write(offline.project / "mended", "")
@@ -246,3 +253,13 @@ def test_work_on_a_replaced_file(offline, afterwards, expected):
     write(offline.project / "go", "")
     finish(reader)
     assert kinds(offline) == expected
+
+
+def test_a_saved_answer_is_a_newer_version(offline):
+    Workspace("ws").put("plan/plan", "old")
+    reader = sh(offline, f"NESTGUARD_WORKSPACE=ws nestguard workspace get plan/plan; {AWAIT_GO}")
+    await_ready(offline.project, 1)
+    run(offline, "plan", "hi", "--workspace", "ws", env=stand_in(offline))
+    write(offline.project / "go", "")
+    finish(reader)
+    assert kinds(offline) == [STALE]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from helpers import call, ledger_runs, wait_for, write
+from helpers import call, ledger_runs, stand_in, wait_for, write
 
 from nestguard.cli import supervising
 from nestguard.cli.group import cli
@@ -96,6 +96,18 @@ def test_a_suite_is_not_held_to_one_trees_limits(offline, compare):
     assert [r["passed"] for r in results(offline)] == [True] * 4
 
 
+def test_a_failed_series_of_attempts_is_data_and_no_finding(offline, compare, monkeypatch):
+    write(offline.project / "nestguard.toml", "[jobs.compare-a]\nattempts = 2\nverify = 'false'")
+    suite(offline, f"parallel = 2\n{MODELS}{TASK}check = 'true'", repeats=2)
+    monkeypatch.setenv(*stand_in(offline).popitem())
+    assert compare()[0] == 0
+    assert [(r["passed"], r["calls"]) for r in results(offline)] == [(False, 2)] * 2 + [
+        (True, 0)
+    ] * 2
+    assert ledger_runs(offline)[0].verdict.ok
+    assert offline.json("audit", "--max-attempts", "2") == {"findings": []}
+
+
 def test_saved_answers_are_graded_again_without_running(offline, compare):
     suite(offline, f"{COMMANDS}{TASK}check = 'mkdir once && grep -q ^a \"$ANSWER\"'")
     compare()
@@ -156,6 +168,7 @@ def test_a_trial_that_the_shared_budget_starves_is_run_again(offline, compare):
     assert "$0.63 of $5.00 is spent" in compare()[1]
     a = results(offline)[0]
     assert (a["passed"], a["calls"], a["cost_usd"]) == (True, 2, 0.32)
+    assert offline.json("audit", "--max-attempts", "1") == {"findings": []}
 
 
 def test_a_trial_that_spends_its_own_cap_has_failed(offline, compare):

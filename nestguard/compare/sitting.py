@@ -37,7 +37,12 @@ class Sitting(Listener):
 
     def started(self, run: Run) -> None:
         # A failed trial is a measurement, which must not fail the tree or alert anyone.
-        runs.update(self.ledger, run, optional=True)
+        # A job's `attempts` put a group round the run, and that is then the trial.
+        line = [*run.path, run.id]
+        top = line[line.index(self.group.id) + 1]
+        runs.update(
+            self.ledger, run if top == run.id else runs.get(self.ledger, top), optional=True
+        )
 
     def rehearse(self, request: Request) -> None:
         """Raise what would refuse this run, without starting it."""
