@@ -60,7 +60,10 @@ def command(
 def _print(analysis: dict[str, Any], as_json: bool) -> None:
     from nestguard.compare import report
 
-    terminal.print_json(analysis) if as_json else report.show(analysis)
+    if as_json:
+        terminal.print_json(analysis)
+    else:
+        report.show(analysis)
 
 
 def _require_free_hands() -> None:

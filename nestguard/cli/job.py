@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import click
 
@@ -81,6 +83,14 @@ def show(name: str, form: str | None) -> None:
     click.echo("\n".join(parts).encode(), nl=False)
 
 
+@contextlib.contextmanager
+def _owners_ledger(what: str) -> Iterator[Ledger]:
+    with Ledger() as ledger:
+        lineage.require_owner(ledger, what)
+        reaper.settle_dead(ledger)
+        yield ledger
+
+
 def _require_a_choice(names: tuple[str, ...], everything: bool) -> None:
     if bool(names) == everything:
         raise click.UsageError("name a job, or give --all")
@@ -99,9 +109,7 @@ def install(names: tuple[str, ...], everything: bool, scheduler: str | None) -> 
     chosen = [catalog.named(settings, name) for name in names] or catalog.scheduled(settings)
     if not chosen:
         raise WrongCall('no job has a schedule; add one, such as schedule = "0 7 * * 3"')
-    with Ledger() as ledger:
-        lineage.require_owner(ledger, "job install")
-        reaper.settle_dead(ledger)
+    with _owners_ledger("job install") as ledger:
         units = installing.checked_units(ledger, settings, chosen, target)
     for unit in units:
         state = "installed" if target.install(unit) else "unchanged"
@@ -130,9 +138,7 @@ def uninstall(names: tuple[str, ...], everything: bool, scheduler: str | None) -
                 chosen.append(name)
             else:
                 click.echo(f"left {name}, which is from {unit.config}")
-    with Ledger() as ledger:
-        lineage.require_owner(ledger, "job uninstall")
-        reaper.settle_dead(ledger)
+    with _owners_ledger("job uninstall") as ledger:
         for name in filter(target.found, chosen):
             installing.require_idle(ledger, name)
     for name in chosen:

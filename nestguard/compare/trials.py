@@ -31,15 +31,11 @@ def model_options(model: Model) -> Options:
     return {"model": model.model, "fallback_model": model.fallback_model, "effort": model.effort}
 
 
-def label_of(name: str, variant: Variant) -> str:
-    return variant.label or f"compare-{name}"
-
-
 def request_for(
     name: str, variant: Variant, task: Task, settings: Settings, here: str, unseen: Sequence[str]
 ) -> Request:
     """A trial has the limits that it would have as a tree of its own."""
-    label = label_of(name, variant)
+    label = variant.label or f"compare-{name}"
     limits = settings.for_tree(label).limits
     pool = variant.tree_usd or limits.tree_usd or max(DEFAULT_TREE_USD, variant.max_budget_usd or 0)
     options: Options = {

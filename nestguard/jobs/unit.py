@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from nestguard.config import places
 from nestguard.config.settings import Settings
 from nestguard.jobs import catalog
+from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import WrongCall
 from nestguard.supervisor import environment
 from nestguard.supervisor.liveness import PYTHON
@@ -53,7 +53,7 @@ def slug(name: str) -> str:
     plain = re.sub(r"[^a-z0-9_-]+", "-", name.lower()).strip("-")
     if plain == name:
         return name
-    return f"{plain}-{hashlib.sha256(name.encode()).hexdigest()[:8]}".lstrip("-")
+    return f"{plain}-{digest(name)}".lstrip("-")
 
 
 def log_folder(home: str) -> str:

@@ -48,13 +48,18 @@ def _select(ledger: Ledger, condition: str, *parameters: object) -> Iterator[Tas
         yield Task(name, text, TaskState(state), agent, run, attempt, limit, *needs)
 
 
+def _only(found: Iterator[Task]) -> Task | None:
+    """Reads to the end, so that no cursor stays open."""
+    return next(iter(list(found)), None)
+
+
 def find(ledger: Ledger, board: str, task: str) -> Task | None:
-    return next(iter(list(_select(ledger, "board = ? AND id = ?", board, task))), None)
+    return _only(_select(ledger, "board = ? AND id = ?", board, task))
 
 
 def first_open(ledger: Ledger, board: str) -> Task | None:
     ready = "board = ? AND state = 'open' AND waits = 0 ORDER BY seq LIMIT 1"
-    return next(iter(list(_select(ledger, ready, board))), None)
+    return _only(_select(ledger, ready, board))
 
 
 def on_board(ledger: Ledger, board: str, state: TaskState | None) -> Iterator[Task]:

@@ -20,12 +20,9 @@ _NOT_TAKEN = (
 
 
 def export(ledger: Ledger, root: Run) -> None:
-    """Never raises, and waits a few seconds at most. Trouble becomes a notice on the root."""
-    if not traces.is_wanted(os.environ):
-        return
-    with contextlib.suppress(Exception):
-        if trouble := _send(ledger, root):
-            events.add(ledger, root.id, "notice", text=f"{root.key}: no trace was sent: {trouble}")
+    """Waits a few seconds at most. Trouble becomes a notice on the root."""
+    if trouble := _send(ledger, root):
+        events.add(ledger, root.id, "notice", text=f"{root.key}: no trace was sent: {trouble}")
 
 
 def _send(ledger: Ledger, root: Run) -> str | None:

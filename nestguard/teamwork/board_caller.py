@@ -8,6 +8,7 @@ from typing import NamedTuple
 from nestguard.ledger import tasks
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.tasks import Task
+from nestguard.policy.runs import RUN_ID
 
 BOARD_VARIABLE = "NESTGUARD_BOARD"
 # Anyone outside a run who gives no name.
@@ -29,7 +30,7 @@ class Caller(NamedTuple):
 
 def identify(ledger: Ledger, name: str | None) -> Caller:
     # Most of a shell call's start-up would go on importing what finds a run.
-    if "NESTGUARD_RUN_ID" in os.environ or tasks.any_run_is_live(ledger):
+    if RUN_ID in os.environ or tasks.any_run_is_live(ledger):
         from nestguard.supervisor import lineage
 
         if above := lineage.ancestors(ledger):
