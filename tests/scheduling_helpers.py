@@ -1,5 +1,7 @@
 """What stands around a scheduled job: a scheduler, and somebody to be told."""
 
+import contextlib
+import io
 import json
 import os
 import plistlib
@@ -9,8 +11,13 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest import mock
 
+from click.testing import CliRunner
 from helpers import script, write
+
+from nestguard.cli import diagnostics
+from nestguard.cli.group import cli
 
 JOB = """
 [jobs.weekly]
@@ -18,6 +25,19 @@ schedule = "0 7 * * 3"
 prompt = "Check the manuscripts and report."
 allowed_tools = ["Read"]
 """
+
+
+def in_process(offline, *args, env=None, cwd=None):
+    """Like `offline.nestguard`, for commands that start no run. It saves loading pydantic anew."""
+    stderr = io.StringIO()
+    with (
+        mock.patch.dict(os.environ, {**offline.env, **(env or {})}, clear=True),
+        mock.patch.object(diagnostics, "say", lambda _, text: print(text, file=stderr)),
+        contextlib.chdir(cwd or offline.project),
+    ):
+        done = CliRunner().invoke(cli, args, catch_exceptions=False)
+    said = done.stderr + stderr.getvalue()
+    return subprocess.CompletedProcess(args, done.exit_code, done.stdout, said)
 
 
 class Inbox(HTTPServer):

@@ -13,7 +13,15 @@ from pathlib import Path
 
 import pytest
 from helpers import configure, files_holding, ledger_runs, script, wait_for, write
-from scheduling_helpers import JOB, Inbox, Schedulers, as_launchd_would, scripted_api, unit_files
+from scheduling_helpers import (
+    JOB,
+    Inbox,
+    Schedulers,
+    as_launchd_would,
+    in_process,
+    scripted_api,
+    unit_files,
+)
 
 from nestguard.jobs.systemd import Systemd
 from nestguard.jobs.unit import Unit, slug
@@ -31,7 +39,7 @@ command = "touch began; until [ -e go ]; do sleep 0.02; done"
 
 
 def job(offline, verb, *args, scheduler="launchd", **how):
-    return offline.nestguard("job", verb, *args, "--scheduler", scheduler, **how)
+    return in_process(offline, "job", verb, *args, "--scheduler", scheduler, **how)
 
 
 def odd_job(offline, inbox):
@@ -328,3 +336,11 @@ def test_a_run_cannot_act_as_the_owner(offline):
     verbs = "'job install --all' 'job uninstall --all' prune init doctor"
     loop = f"for verb in {verbs}; do nestguard $verb; echo $?; done"
     assert offline.nestguard("exec", "--label", "a", "--", "sh", "-c", loop).stdout == "77\n" * 5
+
+
+def test_the_list_shows_the_cost_of_all_attempts(offline):
+    configure(
+        offline, '[jobs.a]\nprompt = "hi"\nallowed_tools = []\nverify = "false"\nattempts = 2'
+    )
+    offline.nestguard("job", "run", "a")
+    assert "$0.02" in in_process(offline, "job", "list").stdout

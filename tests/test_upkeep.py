@@ -1,5 +1,6 @@
 """`init`, `doctor` and `prune`."""
 
+import json
 import os
 import plistlib
 import re
@@ -9,7 +10,7 @@ import time
 
 import pytest
 from helpers import configure, ledger_runs, run, script, wait_for, write
-from scheduling_helpers import JOB, Schedulers, unit_files
+from scheduling_helpers import JOB, Schedulers, in_process, unit_files
 
 from nestguard.jobs.pruning import KEPT_BYTES
 from nestguard.ledger.database import Ledger
@@ -18,7 +19,7 @@ SKILL = ".claude/skills/nestguard/SKILL.md"
 
 
 def found(offline, level):
-    findings = offline.json("doctor")["findings"]
+    findings = json.loads(in_process(offline, "doctor", "--json").stdout)["findings"]
     return ["{topic}: {text}; {mend}".format(**each) for each in findings if each["level"] == level]
 
 
@@ -48,7 +49,7 @@ def test_doctor_passes_a_sound_set_up_at_no_cost(offline):
     Schedulers(offline)
     key = offline.env["ANTHROPIC_API_KEY"]
     configure(offline, f'token_command = "echo {key}"\nnotify.command = "true"\n{JOB}')
-    offline.nestguard("job", "install", "--all")
+    in_process(offline, "job", "install", "--all")
     (warning,) = found(offline, "warning")
     assert '"BASH_DEFAULT_TIMEOUT_MS": "3600000"' in warning
     write(offline.home / ".claude/settings.json", {"env": {"BASH_DEFAULT_TIMEOUT_MS": "3600000"}})
@@ -71,7 +72,7 @@ def test_doctor_passes_a_sound_set_up_at_no_cost(offline):
 )
 def test_doctor_names_each_fault(offline, toml, env, fault):
     configure(offline, toml)
-    done = offline.nestguard("doctor", env=env)
+    done = in_process(offline, "doctor", env=env)
     assert done.returncode == 1 and re.search(f"fault +{fault}", done.stdout)
     assert "made-up-secret" not in done.stdout and "ok       ledger" in done.stdout
 
@@ -89,12 +90,12 @@ def test_doctor_finds_units_that_no_longer_fit(offline):
     schedulers = Schedulers(offline)
     offline.project = offline.home / "Documents"
     configure(offline, JOB + JOB.replace("weekly", "gone"))
-    offline.nestguard("job", "install", "--all", "--scheduler", "launchd")
+    in_process(offline, "job", "install", "--all", "--scheduler", "launchd")
     configure(offline, JOB.replace("0 7", "0 8"))
     schedulers.set(loaded={})
     shutil.rmtree(offline.state / "logs")
     offline.nestguard("pause")
-    said = offline.nestguard("doctor").stdout
+    said = in_process(offline, "doctor").stdout
     for finding in (
         "fault +job weekly: its unit has the old schedule",
         "fault +job weekly: its unit needs .*logs, which is gone",
@@ -124,7 +125,7 @@ def test_doctor_names_old_agents_that_would_run_a_job_twice(offline):
     write(folder / "broken.plist", "<plist")
     before = unit_files(offline)
     assert sum("would run twice" in text for text in found(offline, "warning")) == 2
-    offline.nestguard("job", "install", "weekly", "--scheduler", "launchd")
+    in_process(offline, "job", "install", "weekly", "--scheduler", "launchd")
     named = re.findall(r"bootout gui/\d+/([\w.-]+)", "".join(found(offline, "fault")))
     assert named == ["com.me.by-script", "com.me.weekly"]
     assert before.items() <= unit_files(offline).items()
