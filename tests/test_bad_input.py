@@ -5,6 +5,7 @@ import resource
 import sqlite3
 import stat
 import subprocess
+import sys
 
 import pytest
 from helpers import configure, ledger_runs, processes, run, run_args, stand_in, wait_for, write
@@ -213,3 +214,9 @@ def test_a_scheduler_s_bare_environment_is_completed(offline):
     del offline.env["USER"]
     done = offline.nestguard("exec", "--label", "a", "--", "sh", "-c", "echo $USER $LOGNAME")
     assert done.stdout.split() == [subprocess.check_output(["id", "-un"], text=True).strip()] * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS allows no such name")
+def test_a_folder_whose_name_is_not_utf_8(offline):
+    os.mkdir(b"caf\xe9")
+    assert_refused(offline, run(offline, "a", "hi", cwd=b"caf\xe9"), 2, "is not UTF-8; rename it")

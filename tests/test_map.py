@@ -193,6 +193,7 @@ def test_a_thousand_items_run_in_flat_memory_and_survive_a_kill(offline):
 def test_attempts_tell_the_next_one_why_the_last_failed(offline):
     check = "echo x >> tries; test $(wc -l < tries) = 2 || { echo 3 tests fail; false; }"
     args = ["run", "--label", "a", "--attempts", "3", "--verify", check, "--", "-p", "--tools="]
+    args += ["--session-id", "0a0ad5f4-21b0-4de0-9590-f29148fa9189"]
     done = offline.nestguard(*args, input="fix it")
     assert (done.returncode, done.stdout, done.stderr) == (0, "ok\n", "")
     first, second = (request.prompt for request in offline.api.requests)

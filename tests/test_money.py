@@ -1,5 +1,6 @@
 """A tree is bounded in money, width and count, and every dollar is on the ledger."""
 
+import dataclasses
 import time
 from pathlib import Path
 
@@ -266,3 +267,26 @@ def test_billing_subscription_refuses_a_stray_api_key(offline):
     assert (done.returncode, offline.api.requests) == (78, [])
     assert "ANTHROPIC_API_KEY" in done.stderr
     assert run(offline, "a", "hi").returncode == 0
+
+
+def test_extra_usage_is_no_usage_limit(offline):
+    log_in_with_a_subscription(offline)
+    limit = {
+        "status": "rejected",
+        "reset": str(int(time.time()) + 7200),
+        "overage-status": "allowed",
+    }
+    headers = {f"anthropic-ratelimit-unified-{name}": value for name, value in limit.items()}
+    first = dataclasses.replace(bash("true"), headers=headers)
+    assert run(offline, "a", offline.api.script("a", first, error(400))).returncode == 1
+    assert run(offline, "a", "hi").returncode == 0
+
+
+def test_trees_that_all_wait_on_the_daily_cap_still_get_their_children(offline):
+    configure(offline, "[limits]\ndaily_usd = 0.9")
+    both_started = (
+        "touch $NESTGUARD_RUN_ID.up; until [ $(ls *.up | wc -l) = 2 ]; do sleep 0.05; done"
+    )
+    prompt = offline.api.script("a", bash(f"{both_started}; {call('b', 'hi')}"), say("x"))
+    roots = [offline.start(*run_args("a", prompt, claude=["--max-budget-usd=0.4"])) for _ in "12"]
+    assert [root.communicate() and root.returncode for root in roots] == [0, 0]

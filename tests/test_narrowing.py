@@ -167,3 +167,11 @@ def test_a_child_cannot_edit_what_its_parent_protects(offline):
         0,
         "assert 0",
     ) and "b@L2: denied Write" in done.stderr
+
+
+@pytest.mark.parametrize("prefix", ["", "nestguard exec --label x -- "])
+def test_a_mention_in_a_prompt_attaches_no_file_that_the_parent_could_not_read(offline, prefix):
+    outside = write(offline.home / "diary", "PRIVATE")
+    command = prefix + call("b", f"repeat @{outside}.", tools="")
+    assert refusal_for(offline, command, tools="Bash(nestguard *)")[0] == 77
+    assert "PRIVATE" not in str([request.body for request in offline.api.requests])

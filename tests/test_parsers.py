@@ -98,7 +98,7 @@ def test_a_command_line_that_passes_is_spelled_out_to_the_same_meaning(words):
     ],
 )
 def test_flags_are_read_as_claude_reads_them(words, prompt, passed):
-    line = arguments.parse(words.split())
+    line = arguments.parse(words.split(), lacks_prompt=True)
     assert (line.prompt, [word for flag in line.flags for word in flag.spelled()]) == (
         prompt,
         passed,

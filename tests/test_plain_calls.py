@@ -1,10 +1,13 @@
 """Runs that go round the wrapper are adopted, or stopped before they spend."""
 
+import re
+import subprocess
 import sys
 
 import pytest
 from helpers import call, configure, files_holding, ledger_runs, recorded_usd, run, script, write
 
+from nestguard.claude import arguments
 from nestguard.testing import bash, say
 
 DONE = say("done")
@@ -172,3 +175,15 @@ def test_secrets_that_a_model_prints_are_masked_in_logs_and_verdicts(offline):
     assert "DB_PASSWORD=made-up-password" in offline.api.seen("b")[1].tool_results[0]
     for secret in (key, hook, "made-up-password"):
         assert files_holding(offline.state, secret) == []
+
+
+def test_every_subcommand_of_claude_is_known_to_spend_nothing_or_is_refused(offline):
+    listing = subprocess.check_output([offline.claude, "--help"], text=True).partition("Commands:")[
+        2
+    ]
+    listed = {
+        name for names in re.findall(r"(?m)^  ([\w|-]+)", listing) for name in names.split("|")
+    }
+    assert "mcp" in listed and listed <= arguments.FREE_COMMANDS | arguments.UNSUPERVISED_COMMANDS
+    done = offline.nestguard("exec", "--label", "a", "--", "claude", "ultrareview")
+    assert done.returncode == 2 and "cannot be supervised" in done.stderr

@@ -74,7 +74,7 @@ def test_other_flags_are_passed_on(offline):
     assert "nestguard status" in str(body["system"]) and "BE BRIEF" in str(body["system"])
 
     unknown = run(offline, "a", "hi", claude=["--no-such-flag"])
-    assert unknown.returncode == 1
+    assert unknown.returncode == 2
     assert "unknown option '--no-such-flag'" in unknown.stdout
     assert ledger_runs(offline)[-1].exact
 
@@ -278,3 +278,30 @@ def test_diagnostics_are_json_on_request(offline):
     done = offline.nestguard("--log-format", "json", "exec", "--label", "t", "--", "false")
     first = json.loads(done.stderr.splitlines()[0])
     assert (first["event"], first["run"]["exit_code"]) == ("t@L0: FAILED: exit 1", 1)
+
+
+def shell(offline, line):
+    env = {**offline.env, "PATH": f"{os.path.dirname(sys.executable)}:{offline.env['PATH']}"}
+    return subprocess.run(
+        ["/bin/bash", "-c", line], env=env, input="", capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "prompt"),
+    [
+        ("RUN -- -p hi --tools= 0>/dev/null", "hi"),  # as nohup leaves stdin
+        ("printf 'caf\\351' | RUN -- -p --tools=", "caf\ufffd"),
+        ("RUN --prompt-file <(echo -n hi) -- -p --tools= --system-prompt-file <(echo x)", "hi"),
+        ("echo -n hi | RUN -- -p --tools= --workload cron", "hi"),
+        ("RUN -- -p --tools= --session-mirror hi", "hi"),
+    ],
+)
+def test_what_a_shell_can_do_with_claude(offline, line, prompt):
+    done = shell(offline, line.replace("RUN", "nestguard run --label a"))
+    assert (done.returncode, done.stdout, offline.api.requests[0].prompt) == (0, "ok\n", prompt)
+
+
+def test_exec_in_a_pipeline(offline):
+    assert shell(offline, "nestguard exec --label a -- cat <(echo x)").stdout == "x\n"
+    assert shell(offline, "nestguard exec --label a -- yes | head -1").stdout == "y\n"

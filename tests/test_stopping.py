@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+import unicodedata
 
 import psutil
 import pytest
@@ -23,7 +24,7 @@ from helpers import (
 
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
-from nestguard.testing import bash, say, stall
+from nestguard.testing import bash, say, stall, tool
 
 FINE = say("all fine")
 FORK = "import os, sys; os.fork() or (os.setsid(), os.execvp(sys.argv[1], sys.argv[1:]))"
@@ -238,3 +239,32 @@ def test_stopping_one_tree_leaves_another_alone(offline):
         wait_for(lambda: ledger_runs(offline, "a")[0].ended)
         (offline.project / "go").touch()
         assert other.wait() == 0
+
+
+@pytest.mark.parametrize("child", [call("late", "hi"), "claude -p hi --tools="])
+def test_a_child_that_is_still_starting_when_its_parent_ends_counts_too(offline, child):
+    offline.api.script("", stall())
+    done = offline.nestguard("exec", "--label", "a", "--", "sh", "-c", f"{child} &")
+    assert (done.returncode, processes(offline)) == (3, [])
+    assert ledger_runs(offline)[1].label in child
+
+
+def test_a_background_server_does_not_hold_a_run_that_has_answered(offline):
+    configure(offline, "[limits]\nstall_timeout = 1.5\nlinger_timeout = 0.5")
+    server = tool("Bash", command="sleep 600", run_in_background=True)
+    done = run(offline, "a", offline.api.script("a", server, FINE))
+    assert (done.returncode, done.stdout, processes(offline)) == (0, "all fine\n", [])
+    assert ledger_runs(offline)[0].exact
+
+
+def test_a_kill_during_the_check_leaves_the_cost_exact(offline):
+    label = unicodedata.normalize("NFD", "ガイド")
+    for blow in ("kill", "stop"):
+        with offline.start(*run_args(label, "hi", "--verify", "sleep 600")) as root:
+            wait_for(lambda: sleepers(offline))
+            root.kill() if blow == "kill" else offline.nestguard("stop", "--label", label)
+        assert_cleared(offline)
+    assert [(each.verdict.code, each.exact) for each in ledger_runs(offline)] == [
+        (137, True),
+        (143, True),
+    ]

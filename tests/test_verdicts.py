@@ -256,3 +256,33 @@ def test_a_closed_reader_changes_no_verdict(offline):
         process.stdout.close()
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 1
+
+
+def test_a_command_does_not_make_up_for_a_models_failure(offline):
+    steps = (
+        call("b", "hi", "--task", "t", "--verify", "false"),
+        "nestguard exec --label b --task t -- true",
+    )
+    assert run(offline, "a", offline.api.script("a", *map(bash, steps), FINE)).returncode == 1
+
+
+def test_exec_that_hands_on_a_childs_code_takes_its_outcome(offline):
+    cut_short = call("b", offline.api.script("b", bash("true")), claude=["--max-turns", "1"])
+    wrapped = bash(f"nestguard exec --label x -- {cut_short}")
+    assert run(offline, "a", offline.api.script("a", wrapped, FINE)).returncode == 3
+    assert run(offline, "a", "[[a]]", "--max-depth", "1").returncode == 0
+
+
+def test_yesterdays_ok_survives_neither_a_typo_nor_a_broken_ledger(offline):
+    status = write(offline.project / "S", "OK notes")
+    assert run(offline, "a", "hi", "--status-file", "S", "--timeuot", "5").returncode == 2
+    assert (status.read_text(), next(offline.state.rglob("STATUS.before")).read_text()) == (
+        "FAILED\n",
+        "OK notes",
+    )
+    write(status, "OK")
+    write(offline.state / "ledger.sqlite3", "broken" * 100)
+    assert (run(offline, "a", "hi", "--status-file", "S").returncode, status.read_text()) == (
+        75,
+        "FAILED\n",
+    )

@@ -1,5 +1,6 @@
 """Reads a `claude` command line the way `claude` does."""
 
+import re
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -59,11 +60,13 @@ NEED_ALL_OF_BASH = _flags(
     "worktree"
 )
 _RESUMES = _flags("continue resume from-pr")
-_FREE_COMMANDS = {
-    *("accept-program", "auth", "auto-mode", "config", "doctor", "import", "install", "kill"),
+FREE_COMMANDS = {
+    *("accept-program", "agents", "auth", "auto-mode", "doctor", "import", "install", "kill"),
     *("logs", "mcp", "plugin", "plugins", "purge", "rm", "setup-token", "stop", "update"),
     "upgrade",
 }
+# They start or join work that no supervisor sees.
+UNSUPERVISED_COMMANDS = {"attach", "gateway", "respawn", "ultrareview"}
 
 
 class Flag(NamedTuple):
@@ -103,7 +106,7 @@ class CommandLine(NamedTuple):
     @property
     def spends_nothing(self) -> bool:
         """`claude --version`, `claude mcp list` and the like."""
-        command = self.prompt in _FREE_COMMANDS and not self.has("--print")
+        command = self.prompt in FREE_COMMANDS and not self.has("--print")
         return command or self.has("--help", "--version")
 
 
@@ -125,8 +128,11 @@ def _expanded(argument: str) -> Iterator[tuple[str, str | None]]:
         yield name, None
 
 
-def parse(arguments: Sequence[str]) -> CommandLine:
-    """Never fails; `check` says what is wrong with the result."""
+def parse(arguments: Sequence[str], *, lacks_prompt: bool = False) -> CommandLine:
+    """Never fails; `check` says what is wrong with the result.
+
+    `lacks_prompt` says that none comes from elsewhere.
+    """
     flags: list[Flag] = []
     words: list[str] = []
     guessed: list[int] = []
@@ -149,11 +155,18 @@ def parse(arguments: Sequence[str]) -> CommandLine:
                 if values and name not in _ONE_VALUE | _OPTIONAL_VALUE | _MANY_VALUES:
                     guessed.append(len(flags))
             flags.append(Flag(name, tuple(values)))
-    # What follows an unknown flag is its value, unless nothing else could be the prompt.
-    if guessed and not words:
+    # What follows an unknown flag is its value, unless it has to be the prompt, or reads like one.
+    if guessed and not words and (lacks_prompt or " " in flags[guessed[-1]].values[0]):
         name, taken = flags[guessed[-1]]
         flags[guessed[-1]], words = Flag(name), list(taken)
     return CommandLine(flags, words)
+
+
+def mentioned_paths(prompt: str) -> list[str]:
+    """`claude` attaches the file that an `@path` or `@"a path"` in a prompt names."""
+    found = re.findall(r'(?:^|[^\w@])@(?:"([^"]+)"|([^\s"]+))', prompt)
+    paths = (quoted or bare for quoted, bare in found)
+    return list({form for path in paths for form in (path, re.sub(r"#.*|\W+$", "", path)) if form})
 
 
 def check(line: CommandLine) -> None:

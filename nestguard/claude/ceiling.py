@@ -41,7 +41,9 @@ def _settings(launch: Launch, env: Mapping[str, str]) -> Iterator[tuple[str, Jso
     for root, source in sources:
         try:
             if not source.lstrip().startswith("{"):
-                with open(os.path.join(launch.cwd, source), encoding="utf-8-sig") as file:
+                if not os.path.isfile(path := os.path.join(launch.cwd, source)):
+                    continue  # A pipe can be read only once.
+                with open(path, encoding="utf-8-sig") as file:
                     source = file.read()
             yield root, dict(json.loads(source))
         except (OSError, ValueError, TypeError):
@@ -143,5 +145,5 @@ def hidden_by_list(launch: Launch) -> Iterator[str]:
     """Notices about what the project defines but the model will not see."""
     for folder, tool in (("agents", "Agent"), ("skills", "Skill")):
         path = os.path.join(launch.cwd, ".claude", folder)
-        if tool not in launch.tools and os.path.isdir(path) and os.listdir(path):
+        if tool not in launch.tools and os.access(f"{path}/", os.R_OK) and os.listdir(path):
             yield f"the tool list hides the {folder} in .claude/{folder}; add {tool} to use them"

@@ -62,7 +62,7 @@ def _error(result: Event, seen: Transcript, cap: int) -> Verdict:
         return out_of_money(seen.meter.spent, cap)
     if result.get("subtype") == "error_max_turns":
         return partial(Cause.TURNS, text)
-    if seen.limit_reached:
+    if seen.limit_reached and (status == 429 or seen.error_kind == "rate_limit"):
         return failed(Cause.USAGE_LIMIT, usage_limit_text(seen.limit_resets_at))
     if status == 401 or seen.error_kind in _LOGIN_ERRORS:
         return bad_login(text)

@@ -151,8 +151,8 @@ def command(launch: Launch, run_id: str, cap: int) -> list[str]:
 
 def variables(launch: Launch, limits: Limits, seconds_left: float) -> dict[str, str]:
     """Variables that the owner's settings must not override."""
-    # Whole hours, because the Bash tool's description states the figure and is cached.
-    wait_ms = str((int(seconds_left) // 3600 + 1) * 3_600_000)
+    # Whole days, because the Bash tool's description states the figure and is cached.
+    wait_ms = str((int(seconds_left) // 86_400 + 1) * 86_400_000)
     pinned = {
         "BASH_DEFAULT_TIMEOUT_MS": wait_ms,
         "BASH_MAX_TIMEOUT_MS": wait_ms,

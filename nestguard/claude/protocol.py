@@ -63,6 +63,13 @@ def user_message(prompt: str) -> Event:
     return {"type": "user", "message": {"role": "user", "content": prompt}}
 
 
+def text_of(user_event: Event) -> str:
+    message = user_event.get("message")
+    content = message.get("content") if isinstance(message, dict) else ""
+    parts = content if isinstance(content, list) else [{"text": content}]
+    return "\n".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
+
+
 def user_messages(stream_json: str) -> list[Event]:
     """A caller's `--input-format stream-json`. Control requests could widen rights."""
     messages = []

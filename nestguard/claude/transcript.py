@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nestguard.claude import protocol
@@ -22,13 +22,13 @@ class Fact(NamedTuple):
     data: dict[str, Any]
 
 
-def describe_call(tool: object, arguments: object) -> str:
-    """E.g. `Bash(touch x)`."""
+def describe_call(tool: object, arguments: object, mask: Callable[[str], str] = str) -> str:
+    """E.g. `Bash(touch x)`. Secrets are masked first, because a cut one could not be."""
     if not isinstance(arguments, dict):
         return one_line(str(tool), 60)
     keys = ("command", "file_path", "url", "pattern", "skill", "description")
     detail = next((arguments[key] for key in keys if key in arguments), None)
-    return f"{one_line(str(tool), 60)}({one_line(str(detail or json.dumps(arguments)), 120)})"
+    return f"{one_line(str(tool), 60)}({one_line(mask(str(detail or json.dumps(arguments))), 120)})"
 
 
 def blocks(event: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -38,7 +38,8 @@ def blocks(event: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 class Transcript:
-    def __init__(self, meter: Meter) -> None:
+    def __init__(self, meter: Meter, mask: Callable[[str], str] = str) -> None:
+        self._mask = mask
         self.meter = meter
         self.model = "unknown"
         self.session_id = ""
@@ -102,7 +103,8 @@ class Transcript:
             case "conversation_reset":
                 self.meter.reset()
             case "rate_limit_event" if isinstance(info := event.get("rate_limit_info"), dict):
-                self.limit_reached = info.get("status") == "rejected"
+                on_overage = info.get("isUsingOverage") is True
+                self.limit_reached = info.get("status") == "rejected" and not on_overage
                 resets = info.get("resetsAt")
                 valid = isinstance(resets, int | float) and 0 < resets < 1e11
                 self.limit_resets_at = resets if valid else None
@@ -120,7 +122,7 @@ class Transcript:
             if block.get("type") == "text" and main_thread and not event.get("error"):
                 self.last_words += str(block.get("text", ""))
             elif block.get("type") == "tool_use" and block.get("name") != "StructuredOutput":
-                call = describe_call(block.get("name"), block.get("input"))
+                call = describe_call(block.get("name"), block.get("input"), self._mask)
                 self._last_call = (str(block.get("id")), call)
                 self.open_calls[str(block.get("id"))] = call
 
@@ -157,7 +159,7 @@ class Transcript:
             if isinstance(each, dict)
             for fact in self.deny(
                 str(each.get("tool_use_id")),
-                describe_call(each.get("tool_name"), each.get("tool_input")),
+                describe_call(each.get("tool_name"), each.get("tool_input"), self._mask),
             )
         ]
 
@@ -185,13 +187,17 @@ class Transcript:
                 data = {
                     "id": task,
                     "name": one_line(str(event.get("subagent_type", "agent")), 60),
-                    "description": one_line(str(event.get("description", "")), 120),
+                    "description": one_line(self._mask(str(event.get("description", ""))), 120),
                     "depth": event.get("spawn_depth", 1),
                 }
                 return [Fact("subagent_started", data)]
             case "task_notification" if task in self.subagents:
                 self.subagents.remove(task)
                 status = one_line(str(event.get("status")), 20)
-                reason = "" if status == "completed" else one_line(str(event.get("summary", "")))
+                reason = (
+                    ""
+                    if status == "completed"
+                    else one_line(self._mask(str(event.get("summary", ""))))
+                )
                 return [Fact("subagent_ended", {"id": task, "status": status, "reason": reason})]
         return []

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from nestguard.claude import arguments, program
 from nestguard.cli.supervising import supervise
+from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.runs import ADOPTED, Kind
-from nestguard.supervisor import environment
 from nestguard.supervisor.request import Request
 
 
@@ -16,7 +16,11 @@ def adopt(claude_args: Sequence[str]) -> None:
     line = arguments.parse(claude_args)
     if line.spends_nothing:
         path = program.locate()
-        os.execve(path, [path, *claude_args], environment.inherited())
+        os.execve(path, [path, *claude_args], os.environ)
     # Without a terminal, `claude` prints and exits even without -p.
     argv = claude_args if os.isatty(1) else ("-p", *claude_args)
-    supervise(Request(Kind.CLAUDE, ADOPTED, argv, {}, reads_stdin=True, adopted=True))
+    request = Request(Kind.CLAUDE, ADOPTED, argv, {}, reads_stdin=True, adopted=True)
+    if line.prompt in arguments.UNSUPERVISED_COMMANDS and not line.has("--print"):
+        wrong = WrongCall(f"`claude {line.prompt}` cannot be supervised; use claude -p")
+        request = request._replace(refusal=wrong)
+    supervise(request)

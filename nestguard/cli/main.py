@@ -13,10 +13,9 @@ OPEN_FILES = 10_240
 
 def main() -> None:
     _prepare_descriptors()
-    # Imports make many objects and no garbage.
-    gc.set_threshold(50_000)
     words = sys.argv[1:]
     if words[:1] in (["run"], ["exec"], ["adopt"]) and "--" in words:
+        gc.set_threshold(50_000)  # Imports make many objects and no garbage.
         try:
             _run_without_click(words)
         except SystemExit as ended:

@@ -18,11 +18,13 @@ from nestguard.supervisor.request import Listener, Request
 from nestguard.supervisor.result import Result
 from nestguard.teamwork.single import uses_workspace
 
+MAX_HELD_BYTES = 16 * 2**20
+
 
 class Printer(Listener):
     def __init__(self, request: Request) -> None:
         self._kind = request.kind
-        self._nested = False
+        self._nested = self._finished = False
         self._at_line_start = True
         self._write_error: OSError | None = None
         self._held: dict[int, IO[bytes]] = {}
@@ -41,8 +43,8 @@ class Printer(Listener):
         self._nested = bool(run.path)
         if under_a_model and self._kind is not Kind.CLAUDE:
             # The Bash tool cuts long output, so the verdict has to come first.
-            self.stdout = functools.partial(self._hold, 1)
-            self.stderr = functools.partial(self._hold, 2)
+            self.stdout = functools.partial(self._hold_some, 1)
+            self.stderr = functools.partial(self._hold_some, 2)
 
     def waiting(self, run: Run, reason: str) -> None:
         if diagnostics.is_watched():
@@ -59,10 +61,24 @@ class Printer(Listener):
                 except BlockingIOError:
                     select.select([], [descriptor], [])
         except BrokenPipeError:
-            pass  # `| head` has what it wanted.
+            # `| head` has what it wanted. Only a command that is still writing needs to know.
+            if self._kind is Kind.EXEC and not self._finished:
+                raise
         except OSError as error:
             if descriptor == 1:
                 self._write_error = error
+
+    def _hold_some(self, descriptor: int, data: bytes) -> None:
+        """A command that prints without end must not fill the disk."""
+        self._hold(descriptor, data)
+        if self._held[descriptor].tell() > MAX_HELD_BYTES:
+            self._release(descriptor)
+
+    def _release(self, descriptor: int) -> None:
+        with self._held.pop(descriptor) as held:
+            held.seek(0)
+            while chunk := held.read(2**16):
+                self._write(descriptor, chunk)
 
     def _hold(self, descriptor: int, data: bytes) -> None:
         if descriptor not in self._held:
@@ -79,17 +95,15 @@ class Printer(Listener):
 
     def finish(self, result: Result) -> int:
         """Returns the exit code."""
+        self._finished = True
         report(result, offers_retry=self._nested)
         self._write(2, result.stderr.encode())
         if result.plan:
             self._print(_plan_text(result.plan, self.format))
             return 0
         self._print("[" * (self.format == "json-array"))
-        for descriptor, held in self._held.items():
-            with held:
-                held.seek(0)
-                while chunk := held.read(2**16):
-                    self._write(descriptor, chunk)
+        for descriptor in list(self._held):
+            self._release(descriptor)
         if self.format in ("json", "json-array", "stream-json"):
             self._print(json_line(result, "]" * (self.format == "json-array")))
         else:

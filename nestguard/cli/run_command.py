@@ -10,7 +10,7 @@ from nestguard.cli.options import OPTIONS, OPTIONS_OF
 from nestguard.cli.supervising import supervise
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.runs import UNNAMED, Kind
-from nestguard.supervisor.request import Request
+from nestguard.supervisor.request import Options, Request, value_of
 
 
 class RunCommand(click.Command):
@@ -32,12 +32,8 @@ class RunCommand(click.Command):
             kind = Kind.EXEC if self.name == "exec" else Kind.CLAUDE
             rest = words[words.index("--") + 1 :] if "--" in words else []
             refusal = WrongCall(f"{error.format_message()} {mend}")
-            supervise(Request(kind, _label_in(words), rest, {}, refusal=refusal))
-
-
-def _label_in(words: list[str]) -> str:
-    for word, following in zip(words, [*words[1:], UNNAMED], strict=False):
-        name, equals, value = word.partition("=")
-        if name == "--label":
-            return value if equals else following
-    return UNNAMED
+            label = value_of("--label", words) or UNNAMED
+            options = Options(
+                status_file=value_of("--status-file", words), dry_run="--dry-run" in words
+            )
+            supervise(Request(kind, label, rest, options, refusal=refusal))

@@ -1,5 +1,7 @@
 from __future__ import annotations
 
+import unicodedata
+
 import click
 
 from nestguard.ledger import runs
@@ -20,10 +22,11 @@ def command(name: str | None, label: str | None, everything: bool) -> None:
     """
     if bool(name) + bool(label) + everything != 1:
         raise click.UsageError("name one of RUN, --label NAME and --all")
+    wanted = unicodedata.normalize("NFC", label or name or "")
     with Ledger() as ledger:
         caller = lineage.enclosing_run(ledger)
         live = runs.live_below(ledger, caller.id) if caller else runs.live(ledger)
-        chosen = [run for run in live if everything or run.label == (label or name)]
+        chosen = [run for run in live if everything or run.label == wanted]
         if name and not chosen:
             named = runs.named(ledger, name)
             chosen = [run for run in live if run.id == named.id]

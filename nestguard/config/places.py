@@ -39,6 +39,13 @@ def answer_file(home: str, run_id: str) -> str:
     return os.path.join(run_folder(home, run_id), "answer.txt")
 
 
+def resolved(folder: str | os.PathLike[str], path: str | os.PathLike[str]) -> str:
+    """Without links, except for a shell's `<(...)`, whose link leads to no name."""
+    joined = os.path.join(folder, path)
+    is_descriptor = os.path.dirname(joined) == "/dev/fd" or joined == "/dev/stdin"
+    return joined if is_descriptor else os.path.realpath(joined)
+
+
 def make_private_folder(path: str) -> str:
     """Like `mkdir -p`, with mode 0700 for every folder that it makes."""
     if not os.path.isdir(path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,13 +17,19 @@ def _check_size(size: int, name: str) -> None:
         raise WrongCall(f"{name} is over the limit of {MAX_TEXT_BYTES // 10**6} MB; split it")
 
 
-def decode(data: bytes, name: str) -> str:
-    _check_size(len(data), name)
+def decode_piped(data: bytes) -> str:
+    """As lenient as `claude`, since a diff or the tail of a log need not be valid UTF-8."""
+    _check_size(len(data), "stdin")
+    return _without_nul(data.decode("utf-8-sig", errors="replace"), "stdin")
+
+
+def check_name(path: str) -> str:
+    """For a path that goes on the ledger."""
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise WrongCall(f"{name} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
-    return _without_nul(text, name)
+        path.encode()
+    except UnicodeEncodeError:
+        raise WrongCall(f"the name {os.fsencode(path)!r} is not UTF-8; rename it") from None
+    return path
 
 
 def _without_nul(text: str, name: str) -> str:

@@ -62,6 +62,8 @@ class Ledger:
                 raise
 
     def _prepare(self) -> None:
+        if sqlite3.sqlite_version_info < (3, 35):
+            raise LedgerError(self.path, "it needs SQLite 3.35; use a newer build of Python")
         self._db.row_factory = sqlite3.Row
         self._db.execute("PRAGMA synchronous = NORMAL")
         if self.value("PRAGMA user_version") < FORMAT_VERSION:

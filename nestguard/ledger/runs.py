@@ -129,9 +129,10 @@ def live_below(ledger: Ledger, run_id: str) -> list[Run]:
     return list(_select(ledger, "state != 'ended' AND instr(path, ?) ORDER BY seq", f'"{run_id}"'))
 
 
-def ended_children(ledger: Ledger, run_id: str) -> Iterator[Run]:
+def ended_children(ledger: Ledger, run_id: str, limit: int = -1) -> Iterator[Run]:
     """Latest first."""
-    return _select(ledger, "parent = ? AND ended IS NOT NULL ORDER BY ended DESC", run_id)
+    condition = "parent = ? AND ended IS NOT NULL ORDER BY ended DESC LIMIT ?"
+    return _select(ledger, condition, run_id, limit)
 
 
 def branch(ledger: Ledger, run_id: str) -> list[Run]:

@@ -30,7 +30,7 @@ def book(ledger: Ledger, run: Run, usage: ByModel, dearest: int) -> None:
         for label in {EVERYTHING, run.label, *above}:
             ledger.rows(
                 "INSERT INTO spend VALUES (?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET cost = cost + excluded.cost",
+                "ON CONFLICT (label, quarter) DO UPDATE SET cost = cost + excluded.cost",
                 (label, int(time.time() // QUARTER_SECONDS), increase),
             )
 
@@ -68,4 +68,5 @@ def calendar_purses(
             cap - spent_this(ledger, period, label),
             [run for run in live if not tops.isdisjoint((run.id, *run.path))],
             f"Do not retry this {period}; the owner can raise {key}".replace("this day", "today"),
+            spans_trees=True,
         )

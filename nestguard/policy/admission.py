@@ -23,6 +23,8 @@ class Purse(NamedTuple):
     unspent: int
     holders: Sequence[Run]
     mend: str
+    # Whether only money that is spent may refuse a run.
+    spans_trees: bool = False
 
 
 def kept(lender: Run, min_usd: int) -> int:
@@ -97,6 +99,9 @@ def _money(run: Run, working: Sequence[Run], purses: Sequence[Purse], min_usd: i
         free = most - sum(h.unspent for h in others)
         # A root holds nothing that others wait for, so it may wait for anyone.
         may_grow = any(h.id in moving or not run.path for h in others)
+        if purse.spans_trees and not may_grow:
+            # Every other tree waits too, so one start goes ahead on what their parents keep back.
+            free = max(free, min(least, most))
         room = most if may_grow else free
         if room < least:
             raise Refusal(

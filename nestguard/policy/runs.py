@@ -122,7 +122,7 @@ def _excused_by(child: Run, verdict: Verdict) -> tuple[str, ...]:
     """What a later success must share with this child to excuse it."""
     if verdict.outcome is Outcome.REFUSED and verdict.cause in (Cause.CALL, Cause.TOOLS):
         return () if child.label == UNNAMED else ("label", child.label)
-    return ("task", child.task)
+    return ("task" if child.kind is Kind.EXEC else "model's task", child.task)
 
 
 def unexcused(latest_first: Iterable[Run]) -> Iterator[tuple[Run, Verdict]]:
@@ -133,6 +133,8 @@ def unexcused(latest_first: Iterable[Run]) -> Iterator[tuple[Run, Verdict]]:
             continue
         if verdict.ok:
             successes |= {(), ("label", child.label), ("task", child.task)}
+            # `exec --task T -- true` has done nothing of what a model was asked.
+            successes |= {("model's task", child.task)} if child.kind is not Kind.EXEC else set()
         elif not (is_notice(child) or _excused_by(child, verdict) in successes):
             yield child, _inherited(child, verdict)
 
@@ -140,6 +142,17 @@ def unexcused(latest_first: Iterable[Run]) -> Iterator[tuple[Run, Verdict]]:
 def is_notice(child: Run) -> bool:
     """Whether this child's bad end is only to be mentioned."""
     return child.optional or (child.verdict is not None and child.verdict.cause is Cause.DEPTH)
+
+
+def passed_through(ending: Verdict, last_child: Run | None) -> Verdict:
+    """A command that hands on the code of a partial or refused child has not failed itself."""
+    verdict = last_child and last_child.verdict
+    if not (
+        last_child and verdict and ending.cause is Cause.COMMAND and verdict.code == ending.code
+    ):
+        return ending
+    inherited = _inherited(last_child, verdict)._replace(code=ending.code)
+    return inherited._replace(cause=Cause.DEPTH) if verdict.cause is Cause.DEPTH else inherited
 
 
 def _inherited(child: Run, verdict: Verdict) -> Verdict:

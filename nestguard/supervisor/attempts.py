@@ -67,6 +67,8 @@ def _is_worth_retrying(last: Result, limit: int) -> bool:
 def _told_why(plan: Plan, last: Result) -> Attempt:
     why = _WHY.format(last)
     if plan.messages != [protocol.user_message(plan.prompt)]:
-        return Attempt(plan.attempts, plan.prompt, [*plan.messages, protocol.user_message(why)])
-    prompt = f"{plan.prompt}\n\n{why}"
-    return Attempt(plan.attempts, prompt, [protocol.user_message(prompt)])
+        prompt, messages = plan.prompt, [*plan.messages, protocol.user_message(why)]
+    else:
+        prompt = f"{plan.prompt}\n\n{why}"
+        messages = [protocol.user_message(prompt)]
+    return Attempt(plan.attempts, prompt, messages, is_retry=True)

@@ -51,13 +51,19 @@ def _how_it_ended(code: int, out: Output, err: Output) -> str:
     return f"{said} ({ending})" if said else ending
 
 
+def _without_token(node: Node) -> dict[str, str]:
+    """For a command that a model may have chosen or written."""
+    return {name: value for name, value in node.env.items() if name != OAUTH_TOKEN}
+
+
 def execute(node: Node) -> tuple[Verdict, str]:
     """The verdict on an `exec`'s command, and the end of its stdout."""
     request, listener = node.plan.request, node.listener
     out = Output(node.log, "stdout", listener.stdout)
     err = Output(node.log, "stderr", listener.stderr)
     stdin = None if request.reads_stdin and not os.isatty(0) else subprocess.DEVNULL
-    code = _run(node, request.argv, node.env, stdin, out, err)
+    env = _without_token(node) if node.run.path else node.env
+    code = _run(node, request.argv, env, stdin, out, err)
     if code == 0:
         return OK, out.tail
     status = code if code > 0 else 128 - code
@@ -65,12 +71,11 @@ def execute(node: Node) -> tuple[Verdict, str]:
 
 
 def verify(node: Node, command: str) -> Verdict:
-    # A check often runs code that the model wrote.
-    env = {name: value for name, value in node.env.items() if name != OAUTH_TOKEN}
+    env = _without_token(node)
     env[ANSWER_FILE] = places.answer_file(node.ledger.home, node.run.id)
     out, err = Output(node.log, "stdout"), Output(node.log, "stderr")
     code = _run(node, argv_of(command), env, subprocess.DEVNULL, out, err)
-    node.event("verified", command=node.log.mask.text(command), code=code)
+    node.event("verified", command=node.mask.text(command), code=code)
     if code == 0:
         return OK
     return failed(Cause.VERIFY, f"{_how_it_ended(code, out, err)}, from the check `{command}`")

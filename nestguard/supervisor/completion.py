@@ -26,6 +26,7 @@ def complete(node: Node, begun: Started | BaseException | None) -> Result:
         if isinstance(error, LedgerError) and run.started is None:
             raise
         verdict = verdict_for(error)
+        verdict = verdict._replace(reason=node.mask.text(verdict.reason))
         interruption = None if isinstance(error, Refusal | CannotStart) else error
         if run.started is not None:
             node.stop_for(error)

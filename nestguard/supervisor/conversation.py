@@ -40,6 +40,9 @@ class Conversation:
     def _for_an_older_cli(self, session: Session, started: Launch) -> Launch | None:
         unknown = None if session.prompted else _UNKNOWN_FLAG.search(session.stderr.tail)
         if unknown is None or started.line.has(unknown[1]):
+            mistake = re.search(r"(?m)^error: (.*(option|argument).*)", session.stderr.tail)
+            if mistake and not session.prompted:
+                raise WrongCall(f"claude says: {mistake[1]}; see `claude --help`")
             return None
         if unknown[1] == "--managed-settings" and started.carried_settings is None:
             return ceiling.with_settings_off(started, self._node.env)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import os
 
+from nestguard.config import places
 from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.policy import units
 from nestguard.policy.outcomes import Refusal, WrongCall
-from nestguard.policy.runs import Run
+from nestguard.policy.runs import RUN_ID, Run
 from nestguard.supervisor import ignition, lineage, planning, reaper, status_file
 from nestguard.supervisor.node import Node, verdict_for
 from nestguard.supervisor.plan import draft
@@ -47,6 +48,10 @@ def run(
     except LedgerError as error:
         with contextlib.suppress(ValueError):
             record.label = units.parse_label(request.label)
+        if record.started or RUN_ID not in os.environ:
+            status_file.write_final(
+                record.status_file or _named_status_file(request), error.verdict
+            )
         if record.started is None:
             return result_of(record, error.verdict, None)
         record.subtree_spent, record.subtree_exact = record.spent, False
@@ -62,12 +67,22 @@ def _refuse(ledger: Ledger, run: Run, request: Request, refusal: Refusal) -> Res
         run.label = units.parse_label(request.label)
     if request.options.get("dry_run"):
         return result_of(run, refusal.verdict, None)
-    if not run.path and not run.status_file and (path := request.options.get("status_file")):
-        # Even a broken configuration must not leave yesterday's OK standing.
-        with contextlib.suppress(OSError, WrongCall):
-            status_file.check_replaceable(path := os.path.realpath(os.path.join(run.cwd, path)))
-            run.status_file = path
+    if not run.path:
+        run.status_file = run.status_file or _named_status_file(request)
+    with contextlib.suppress(OSError):
+        status_file.keep_copy(run.status_file, places.run_folder(ledger.home, run.id))
     return result_of(settlement.settle(ledger, run, refusal.verdict), refusal.verdict, ledger.home)
+
+
+def _named_status_file(request: Request) -> str:
+    """Even a broken configuration or ledger must not leave yesterday's OK standing."""
+    options = request.options
+    if (named := options.get("status_file")) and not options.get("dry_run"):
+        with contextlib.suppress(OSError, WrongCall):
+            path = os.path.realpath(os.path.join(options.get("cwd") or ".", named))
+            status_file.check_replaceable(path)
+            return path
+    return ""
 
 
 def _supervise(node: Node) -> Result:

@@ -79,6 +79,7 @@ class Family:
         self._members: dict[int, psutil.Process] = {}
         # A session outlives its leader, and its number is not reused while it has members.
         self._leaders: set[int] = set()
+        self._sessions: dict[int, int] = {}
         # Members that a descendant's supervisor watches.
         self._delegated: set[int] = set()
         self._seen: set[int] = set()
@@ -89,7 +90,9 @@ class Family:
         """Take in a process that we have just started. Returns its start time."""
         if not self._seen:
             self._seen = {older for older in psutil.pids() if older < pid}
+        # Also if it has ended already.
         self._leaders.add(pid)
+        self._sessions[pid] = pid
         with contextlib.suppress(*_GONE):
             process = psutil.Process(pid)
             self._take(process)
@@ -115,14 +118,19 @@ class Family:
     def _take(self, process: psutil.Process) -> None:
         self._members[process.pid] = process
         self._leaders.add(process.pid)
+        with contextlib.suppress(OSError):
+            self._sessions[process.pid] = os.getsid(process.pid)
         self._seen.add(process.pid)
         self._changing[process.pid] = time.monotonic() + _YOUNG_SECONDS
 
     def refresh(self) -> None:
         """Costs one listing of the process table, and a look at each new process."""
         pids = set(psutil.pids())
-        for pid in self._members.keys() - pids:
-            del self._members[pid]
+        # Those of members that have just gone still count once, for their orphans.
+        self._leaders &= {*self._members, *self._sessions.values()}
+        for pid in {*self._members, *self._sessions} - pids:
+            self._members.pop(pid, None)
+            self._sessions.pop(pid, None)
             self._changing.pop(pid, None)
         new = pids - self._seen - {os.getpid()}
         self._seen = pids
@@ -171,7 +179,7 @@ class Family:
         """End every member, also those that they start meanwhile. Returns how many resisted."""
         began = time.monotonic()
         asked: set[psutil.Process] = set()
-        while alive := self._alive():
+        while alive := self.alive():
             elapsed = time.monotonic() - began
             if elapsed > _KILL_PATIENCE:
                 break
@@ -186,7 +194,7 @@ class Family:
             time.sleep(0.005)
         return len(alive)
 
-    def _alive(self) -> list[psutil.Process]:
+    def alive(self) -> list[psutil.Process]:
         # A member may fork and exit between the listing and the look at it, so list twice.
         for _ in range(2):
             self.refresh()

@@ -10,7 +10,7 @@ from typing import Any
 from nestguard.config import places
 from nestguard.ledger import events, runs
 from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, failed, worst
-from nestguard.policy.runs import Kind, unexcused
+from nestguard.policy.runs import Kind, passed_through, unexcused
 from nestguard.supervisor import command, protection, status_file
 from nestguard.supervisor.conversation import Conversation
 from nestguard.supervisor.ignition import Started
@@ -67,7 +67,7 @@ class Work:
         ]
         children.reverse()  # The first to go wrong is the likeliest cause.
         self.faults = [
-            verdict._replace(reason=node.log.mask.text(verdict.reason))
+            verdict._replace(reason=node.mask.text(verdict.reason))
             for verdict in (stop, untouched, ending, gave_up, *children, claim, check or OK)
             if not verdict.ok
         ]
@@ -77,7 +77,8 @@ class Work:
         node = self._node
         if node.run.kind is Kind.EXEC:
             ending, self._stdout = command.execute(node)
-            return ending
+            last = next(runs.ended_children(node.ledger, node.run.id, limit=1), None)
+            return passed_through(ending, last)
         return self._perform_body()
 
     def _perform_body(self) -> Verdict:
@@ -104,11 +105,13 @@ class Work:
     def _save_answer(self) -> None:
         """A copy for checks, messages and reports. The caller gets the answer in any case."""
         node = self._node
-        masked = node.log.mask.text(self.output()["text"]).encode(errors="replace")
+        masked = node.mask.text(self.output()["text"]).encode(errors="replace")
         with contextlib.suppress(OSError):
             places.write_atomically(places.answer_file(node.ledger.home, node.run.id), masked)
 
     def _verify(self) -> Verdict:
+        if self._node.cost_is_final:
+            self._node.event("cost_final")  # in case we are killed during the check
         for check in self._node.plan.checks:
             if not (verdict := command.verify(self._node, check)).ok:
                 return verdict

@@ -39,9 +39,8 @@ def enclosing_run(ledger: Ledger, in_process: str | None = None) -> Run | None:
 
 
 def calling_model(above: Sequence[Run]) -> Run | None:
-    """The `claude` run whose shell a call comes from, given the call's ancestors."""
-    processes = [run for run in above if run.kind is not Kind.GROUP]
-    return processes[-1] if processes and processes[-1].kind is Kind.CLAUDE else None
+    """The nearest `claude` among a call's ancestors. An `exec` in between changes nothing."""
+    return next((run for run in reversed(above) if run.kind is Kind.CLAUDE), None)
 
 
 def ancestors(ledger: Ledger, in_process: str | None = None) -> list[Run]:

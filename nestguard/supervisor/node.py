@@ -21,7 +21,7 @@ from nestguard.supervisor import environment, liveness, reaper, status_file
 from nestguard.supervisor.plan import Plan
 from nestguard.supervisor.process import CannotStart, Child
 from nestguard.supervisor.request import Listener, StopHandle
-from nestguard.supervisor.runlog import RunLog
+from nestguard.supervisor.runlog import Mask, RunLog
 from nestguard.supervisor.secrets import Secrets
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ class Node(contextlib.ExitStack):
         self.cost_is_final = True
         #: What the model should hear with its next tool result.
         self.words_for_model: list[str] = []
+        self.mask = Mask()
         self._handle = handle
         self._stopped_at = 0.0
         self._family: Family | None = None
@@ -50,7 +51,7 @@ class Node(contextlib.ExitStack):
     def enter(self) -> None:
         """Record the run as waiting, and gather what it needs."""
         ledger, run = self.ledger, self.run
-        self.log = self.enter_context(contextlib.closing(RunLog(ledger, run.id)))
+        self.log = self.enter_context(contextlib.closing(RunLog(ledger, run.id, self.mask)))
         with ledger.reporting_faults():
             lock = liveness.take_lock(ledger.home, run.id)
         assert lock is not None
@@ -105,7 +106,7 @@ class Node(contextlib.ExitStack):
         events.add(self.ledger, self.run.id, kind, **data)
 
     def notice(self, text: str) -> None:
-        self.event("notice", text=f"{self.run.key}: {self.log.mask.text(text)}")
+        self.event("notice", text=f"{self.run.key}: {self.mask.text(text)}")
 
     def stop(self, verdict: Verdict) -> None:
         """Record the reason first. The process is signalled at the next tick."""
@@ -173,7 +174,7 @@ class Node(contextlib.ExitStack):
 
     def mask_secrets(self) -> None:
         for table in self.secrets.variable_tables():
-            self.log.mask.add_variables(table)
+            self.mask.add_variables(table)
 
     def supervise(
         self, child: Child, gentle: int, on_tick: Callable[[], None] = lambda: None
@@ -213,6 +214,11 @@ class Node(contextlib.ExitStack):
     def clear(self) -> None:
         """Stop the descendants that still live, and sweep until none of their processes does."""
         try:
+            leftovers = self._family and not self.stopping and self._family.alive()
+            if self._family and leftovers and not self.has_live_children():
+                from nestguard.supervisor import unguarded
+
+                unguarded.record_late_calls(self.ledger, self.run, self._family)
             if self.has_live_children():
                 reaper.settle_dead(self.ledger, self.run.id)
                 since = self._stopped_at if self.stopping else time.monotonic()

@@ -101,7 +101,7 @@ class Plan:
     def path(self, given: PathLike | None, of_job: str | None) -> str | None:
         """The caller's paths start where the caller stands, and a job's in the job's folder."""
         folder, path = (self.here, given) if given is not None else (self.run.cwd, of_job)
-        return None if path is None else os.path.realpath(os.path.join(folder, path))
+        return None if path is None else places.resolved(folder, path)
 
     def _asked(self, option: str, key: str, parse: Callable[[object], N]) -> N | None:
         """The caller's value, else the job's. Below the root, the lower of the two."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from nestguard.claude import arguments, program, protocol
 from nestguard.claude.arguments import CommandLine, Flag
 from nestguard.claude.launch import Launch
@@ -10,7 +12,7 @@ from nestguard.config.schema import Model
 from nestguard.config.text import MAX_TEXT_BYTES, read_text
 from nestguard.policy import rights, rules
 from nestguard.policy.outcomes import Cause, Refusal, WrongCall
-from nestguard.supervisor import stdin
+from nestguard.supervisor import lineage, stdin
 from nestguard.supervisor.plan import Plan
 from nestguard.supervisor.request import StopHandle
 
@@ -18,8 +20,7 @@ from nestguard.supervisor.request import StopHandle
 def complete(plan: Plan, stop: StopHandle) -> None:
     run, job, limits = plan.run, plan.job, plan.settings.limits
     own = arguments.parse(plan.request.argv)
-    schema = [Flag("--json-schema", (read_text(job.output_schema),))] if job.output_schema else []
-    line = CommandLine([*schema, *arguments.parse(job.claude_args).flags, *own.flags], own.words)
+    line = _with_the_jobs_flags(plan, own)
     arguments.check(line)
     for flag in own.flags:
         if flag.name in arguments.NEED_ALL_OF_BASH:
@@ -41,6 +42,10 @@ def complete(plan: Plan, stop: StopHandle) -> None:
             "to --allowedTools"
         )
     _set_prompt(plan, line, stop)
+    if not plan.prompt and (own := arguments.parse(plan.request.argv, lacks_prompt=True)).prompt:
+        line = _with_the_jobs_flags(plan, own)
+        plan.prompt, plan.messages = own.prompt, [protocol.user_message(own.prompt)]
+    _check_prompt(plan, stop)
     plan.set_task(plan.prompt)
     plan.set_attempts()
     choices = {
@@ -60,6 +65,15 @@ def complete(plan: Plan, stop: StopHandle) -> None:
         role=roles.describe(job),
         required_status_file=run.status_file if plan.require_status else None,
     )
+
+
+def _with_the_jobs_flags(plan: Plan, own: CommandLine) -> CommandLine:
+    job, attempt = plan.job, plan.request.attempt
+    schema = [Flag("--json-schema", (read_text(job.output_schema),))] if job.output_schema else []
+    flags = [*schema, *arguments.parse(job.claude_args).flags, *own.flags]
+    if attempt and attempt.is_retry:
+        flags = [flag for flag in flags if flag.name != "--session-id"]  # It is in use now.
+    return CommandLine(flags, own.words)
 
 
 def _tools(plan: Plan, line: CommandLine) -> tuple[list[str], list[str]]:
@@ -98,7 +112,7 @@ def _can_report(offered: list[str], allow: list[str], status_file: str) -> bool:
 def _set_prompt(plan: Plan, line: CommandLine, stop: StopHandle) -> None:
     request = plan.request
     if request.attempt:
-        _, plan.prompt, plan.messages = request.attempt
+        plan.prompt, plan.messages = request.attempt.prompt, request.attempt.messages
         return
     given = [text for text in (request.prompt, line.prompt) if text is not None]
     if path := plan.path(plan.options.get("prompt_file"), None):
@@ -117,6 +131,9 @@ def _set_prompt(plan: Plan, line: CommandLine, stop: StopHandle) -> None:
             given = [roles.prompt_of(plan.job)]
         plan.prompt = "\n".join(text for text in (*given, piped) if text)
         plan.messages = [protocol.user_message(plan.prompt)]
+
+
+def _check_prompt(plan: Plan, stop: StopHandle) -> None:
     if not plan.prompt.strip() and stop.verdict is None:
         raise WrongCall(
             "the prompt is empty; put it right after -p (a tool list swallows what follows it), "
@@ -126,3 +143,8 @@ def _set_prompt(plan: Plan, line: CommandLine, stop: StopHandle) -> None:
         raise WrongCall(
             f"the prompt is over {MAX_TEXT_BYTES // 10**6} MB; put it in a file to read"
         )
+    if lineage.calling_model(plan.above) and "@" in plan.prompt:
+        for mention in arguments.mentioned_paths("\n".join(map(protocol.text_of, plan.messages))):
+            path = os.path.join(plan.run.cwd, os.path.expanduser(mention))
+            if os.path.exists(path):
+                lineage.require_access(plan.above, os.path.realpath(path), "Read", "the mention of")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from nestguard.claude import ceiling, launch
 from nestguard.config.settings import Settings, find_files, load_files
+from nestguard.config.text import check_name
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy import rights, units
@@ -24,7 +25,7 @@ def make(
 ) -> Plan:
     run.label = run.task = parsed("--label", request.label, units.parse_label) or run.label
     try:
-        run.cwd = os.path.abspath(request.options.get("cwd") or ".")
+        run.cwd = check_name(os.path.realpath(request.options.get("cwd") or "."))
     except FileNotFoundError:
         raise WrongCall("the current folder no longer exists; change to one that does") from None
     if not above:

@@ -41,6 +41,13 @@ class Worker(threading.Thread):
             self.done.set()
 
 
+def _named_descriptors(argv: Sequence[str]) -> list[int]:
+    """Those that a shell's `<(...)` stands for. Our own are not inheritable."""
+    numbers = {word.rpartition("/dev/fd/")[2] for word in argv if "/dev/fd/" in word}
+    named = [int(n) for n in numbers if n.isdecimal() and os.path.exists(f"/dev/fd/{n}")]
+    return [descriptor for descriptor in named if descriptor > 2 and os.get_inheritable(descriptor)]
+
+
 class Child:
     """A process in a session of its own, so that it never gets the terminal."""
 
@@ -63,6 +70,7 @@ class Child:
                 stderr=subprocess.PIPE,
                 start_new_session=True,
                 preexec_fn=first,
+                pass_fds=_named_descriptors(argv),
             )
         except (OSError, ValueError) as error:
             raise CannotStart(argv[0], error) from None
@@ -80,7 +88,8 @@ class Child:
         pipe = getattr(self.popen, stream)
 
         def copy() -> None:
-            with pipe:
+            # If our own reader has gone, closing the pipe tells the process, as a shell would.
+            with pipe, contextlib.suppress(BrokenPipeError):
                 for chunk in chunks(pipe.fileno(), self.swept):
                     sink(chunk)
             sink(b"")

@@ -52,6 +52,15 @@ def split_options(options: Options) -> tuple[Options, Options]:
     return cast(Options, shared), cast(Options, own)
 
 
+def value_of(option: str, words: Sequence[str]) -> str | None:
+    """What a call gives for an option, where the call cannot be read as a whole."""
+    for word, following in zip(words, [*words[1:], None], strict=False):
+        name, equals, value = word.partition("=")
+        if name in (option, "--"):
+            return None if name == "--" else value if equals else following
+    return None
+
+
 class StopHandle:
     """Stops a run from another thread, or from a signal handler."""
 
@@ -68,6 +77,7 @@ class Attempt(NamedTuple):
     limit: int
     prompt: str
     messages: list[dict[str, Any]]
+    is_retry: bool = False
 
 
 class Request(NamedTuple):

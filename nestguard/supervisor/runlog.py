@@ -47,8 +47,8 @@ class Mask:
 
 
 class RunLog:
-    def __init__(self, ledger: Ledger, run_id: str) -> None:
-        self.mask = Mask()
+    def __init__(self, ledger: Ledger, run_id: str, mask: Mask | None = None) -> None:
+        self.mask = mask or Mask()
         self._ledger = ledger
         self._lock = threading.Lock()
         self._size = 0

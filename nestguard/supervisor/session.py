@@ -50,7 +50,7 @@ class Session:
         self._gated = self._heard = self._finishing = False
         self._stray_lines = 0
         self._last_sign = self._last_reading = time.monotonic()
-        self.seen = Transcript(Meter())
+        self.seen = Transcript(Meter(), node.mask.text)
         self.spending = Spending(node, self._channel, self.seen)
         self.stderr = Output(node.log, "stderr")
         self.prompted = self.lingered = False
@@ -147,10 +147,7 @@ class Session:
 
     def _follow(self, event: Event, line: bytes) -> None:
         node, seen, kind = self._node, self.seen, event["type"]
-        masked = node.log.mask.line(line)
-        # Facts quote events in part, and a cut secret could not be masked afterwards.
-        safe = event if masked == line or kind == "result" else protocol.decode(masked) or event
-        self._record(seen.feed(safe))
+        self._record(seen.feed(event))
         is_state = event.get("subtype") == "session_state_changed"
         if kind == "result":
             self.spending.book()
@@ -162,7 +159,7 @@ class Session:
         if seen.login_failures >= MAX_LOGIN_FAILURES:
             node.stop(endings.bad_login("the API answers 401"))
         if not is_state:
-            node.log.masked("claude", masked)
+            node.log.masked("claude", node.mask.line(line))
             if self._held_result and (kind == "result" or event.get("subtype") == "init"):
                 self._pass_on(self._held_result)
                 self._held_result = None
@@ -203,7 +200,7 @@ class Session:
             self.seen.overlook(str(call.get("tool_use_id")))
             reply = protocol.denial(LAST_WORD)
         elif reason := gate.objection(call, self._launch):
-            what = node.log.mask.text(describe_call(call.get("tool_name"), call.get("tool_input")))
+            what = describe_call(call.get("tool_name"), call.get("tool_input"), node.mask.text)
             self._record(self.seen.deny(str(call.get("tool_use_id")), what))
             reply = protocol.denial(reason)
         self._channel.send(protocol.response(ident, reply))
@@ -216,11 +213,15 @@ class Session:
         silence = now - self._last_sign
         if silence < min(limits.linger_timeout, limits.start_timeout, limits.stall_timeout):
             return
-        if seen.waits_on_a_command and not self._finishing:
-            self._last_sign = now
-        elif self._finishing or (seen.result and not seen.in_turn and not seen.background_tasks):
-            if silence > limits.linger_timeout and not self._waits_on_a_child():
+        answered = seen.result is not None and not seen.in_turn and not seen.subagents
+        if self._finishing or answered:
+            # A background command may bring another turn, or be a server that never ends.
+            awaited = seen.background_tasks and not self._finishing
+            patience = limits.stall_timeout if awaited else limits.linger_timeout
+            if silence > patience and not self._waits_on_a_child():
                 self._end_lingering()
+        elif seen.waits_on_a_command:
+            self._last_sign = now
         elif not self._heard:
             self._stop_after(silence, limits.start_timeout, "did not start within", "start_timeout")
         else:

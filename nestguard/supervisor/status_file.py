@@ -6,6 +6,7 @@ import contextlib
 import os
 
 from nestguard.config import places
+from nestguard.config.text import check_name
 from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, WrongCall, failed, parse_status
 
 MAX_BYTES = 8192
@@ -32,16 +33,24 @@ def claim(path: str, required: bool) -> Verdict:
 
 def check_replaceable(path: str) -> None:
     """A mistyped `--status-file` must not cost anyone a document."""
+    check_name(path)
     if os.path.exists(path) and (not os.path.isfile(path) or os.path.getsize(path) > MAX_BYTES):
         raise WrongCall(f"{path} is no STATUS file and would be replaced; name another")
+
+
+def keep_copy(path: str, folder: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        content = _head(path)
+        places.write_atomically(
+            os.path.join(places.make_private_folder(folder), "STATUS.before"), content
+        )
 
 
 def clear(path: str, keep_in: str) -> None:
     """Set an earlier run's file aside, since it never counts."""
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
-            places.write_atomically(os.path.join(keep_in, "STATUS.before"), _head(path))
+        keep_copy(path, keep_in)
         write(path, "")
         os.unlink(path)
     except OSError as error:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import stat
 import time
 
-from nestguard.config.text import MAX_TEXT_BYTES, decode
+from nestguard.config.text import MAX_TEXT_BYTES, decode_piped
 from nestguard.policy.outcomes import WrongCall
 from nestguard.supervisor.process import CHUNK_BYTES
 from nestguard.supervisor.request import StopHandle
 
 # As long as `claude` waits.
 FIRST_BYTE_SECONDS = 3.0
+_IGNORED = "stdin was open but silent for 3s, so it was ignored; add < /dev/null"
 
 
 def has_spoken() -> bool:
@@ -32,15 +34,16 @@ def read(has_prompt: bool, deadline: float, stop: StopHandle, notices: list[str]
     from_bash_tool = has_prompt and stat.S_ISSOCK(mode) and "CLAUDECODE" in os.environ
     give_up = time.time() + (0 if from_bash_tool else FIRST_BYTE_SECONDS)
     data = bytearray()
-    while len(data) <= MAX_TEXT_BYTES and stop.verdict is None:
-        if select.select([0], [], [], 0 if from_bash_tool and not data else 0.1)[0]:
-            if not (chunk := os.read(0, CHUNK_BYTES)):
+    # `nohup` leaves a stdin that cannot be read.
+    with contextlib.suppress(OSError):
+        while len(data) <= MAX_TEXT_BYTES and stop.verdict is None:
+            if select.select([0], [], [], 0 if from_bash_tool and not data else 0.1)[0]:
+                if not (chunk := os.read(0, CHUNK_BYTES)):
+                    break
+                data += chunk
+            elif not data and time.time() >= give_up:
+                notices += [_IGNORED] * (not from_bash_tool)
                 break
-            data += chunk
-        elif not data and time.time() >= give_up:
-            if not from_bash_tool:
-                notices.append("stdin was open but silent for 3s, so it was ignored (< /dev/null)")
-            break
-        elif time.time() > deadline:
-            raise WrongCall("stdin was still open when the time ran out; close it after the prompt")
-    return decode(bytes(data), "stdin")
+            elif time.time() > deadline:
+                raise WrongCall("stdin was still open at the timeout; close it after the prompt")
+    return decode_piped(bytes(data))

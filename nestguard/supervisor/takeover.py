@@ -53,7 +53,8 @@ def take_over(
     final = seen.result is not None and seen.meter.spent >= run.spent
     if final:
         spend.book(ledger, run, seen.meter.own, run.dearest)
-    could_spend = run.kind is Kind.CLAUDE and bool(run.billing)
+    # The billing route is recorded just before the prompt is sent.
+    could_spend = run.billing and not events.of_run(ledger, run.id, "cost_final")
     settlement.settle(ledger, run, verdict, exact=final or not could_spend)
 
 

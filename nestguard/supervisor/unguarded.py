@@ -1,24 +1,34 @@
-"""A `claude` that was started round the wrapper is stopped, and recorded as a refused child."""
+"""Children that never came through admission. Each is recorded as refused."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import os
+import time
 
 import psutil
 
 from nestguard.claude import arguments
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
+from nestguard.claude.program import SHIM_MARK
+from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, Refusal
-from nestguard.policy.runs import ADOPTED, Kind, Run
+from nestguard.policy.runs import ADOPTED, UNNAMED, Kind, Run
+from nestguard.policy.units import parse_label
 from nestguard.supervisor import plan, settlement
 from nestguard.supervisor.family import Family
+from nestguard.supervisor.request import value_of
+
+# For a shell that has just forked to become its program.
+EXEC_SECONDS = 0.05
 
 
 def stop(
     ledger: Ledger, parent: Run, family: Family, process: psutil.Process, command: list[str]
 ) -> str:
-    """Returns what to tell the model."""
+    """For a `claude` that was started round the wrapper. Returns what to tell the model."""
     could_not_spend = False
     with contextlib.suppress(psutil.Error, OSError):
         could_not_spend = process.environ().get(TRAP_VARIABLE) == TRAP
@@ -33,3 +43,32 @@ def stop(
     )
     settlement.settle(ledger, run, refusal.verdict, exact=could_not_spend)
     return f"nestguard: {refusal.verdict.line(run.key)}"
+
+
+def record_late_calls(ledger: Ledger, parent: Run, family: Family) -> None:
+    """For calls that were put in the background and are still starting when the parent ends."""
+    time.sleep(EXEC_SECONDS)
+    family.refresh()
+    known = {run.supervisor_pid for run in runs.ended_children(ledger, parent.id)}
+    for process in family.alive():
+        with contextlib.suppress(psutil.Error):
+            if process.pid not in known and (label := _label_of_call(process.cmdline())):
+                run = plan.draft(Kind.CLAUDE, parent)
+                run.label, run.task, run.cwd = label, run.id, parent.cwd
+                late = Refusal(
+                    Cause.ORPHANED, "its parent ended before it could start; wait for it"
+                )
+                settlement.settle(ledger, run, late.verdict)
+
+
+def _label_of_call(command: list[str]) -> str | None:
+    names = [os.path.basename(word) for word in command]
+    for at, (program, following) in enumerate(itertools.pairwise(names[:6])):
+        is_shim = os.path.exists(os.path.join(os.path.dirname(command[at]), SHIM_MARK))
+        if (program, following) == ("nestguard", "adopt") or (program == "claude" and is_shim):
+            return ADOPTED
+        if program == "nestguard" and following in ("run", "exec", "map"):
+            with contextlib.suppress(ValueError):
+                return parse_label(value_of("--label", command) or "")
+            return UNNAMED
+    return None

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 
 from nestguard.claude import arguments
-from nestguard.config import roles
+from nestguard.config import places, roles
 from nestguard.config.text import read_text
 from nestguard.ledger.database import Ledger
 from nestguard.policy import units
@@ -47,7 +47,7 @@ class Spread:
             above = lineage.ancestors(ledger, request.parent)
             given = [text for text in (request.prompt, self._line.prompt) if text is not None]
             if file := request.options.get("prompt_file"):
-                path = os.path.realpath(os.path.join(folder, file))
+                path = places.resolved(folder, file)
                 lineage.require_access(above, path, "Read", "--prompt-file")
                 given.append(read_text(path))
             if not given:
