@@ -13,7 +13,7 @@ from nestguard.claude import arguments
 from nestguard.cli import diagnostics
 from nestguard.policy.outcomes import Outcome
 from nestguard.policy.runs import Kind, Run
-from nestguard.policy.units import format_usd, to_micro
+from nestguard.policy.units import format_cost, format_usd, to_micro
 from nestguard.supervisor.request import Listener, Request
 from nestguard.supervisor.result import Result
 from nestguard.teamwork.single import uses_workspace
@@ -134,7 +134,7 @@ def report(result: Result, *, offers_retry: bool = False) -> None:
     for notice in result.notices:
         diagnostics.say("warning", f"notice: {notice}")
     if result.ok and not result.plan and diagnostics.is_watched():
-        cost = "at least " * (not result.cost_exact) + format_usd(to_micro(result.subtree_cost_usd))
+        cost = format_cost(to_micro(result.subtree_cost_usd), result.cost_exact)
         diagnostics.say("info", f"{result.verdict}, {cost}", **result.summary())
 
 

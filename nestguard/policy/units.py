@@ -50,6 +50,13 @@ def format_usd(micro: int) -> str:
     return f"{'-' * (micro < 0)}${whole:,}.{places.rstrip('0').ljust(2, '0')}"
 
 
+def format_cost(micro: int, exact: bool) -> str:
+    """An unknown cost is never shown as $0."""
+    if exact:
+        return format_usd(micro)
+    return f"at least {format_usd(micro)}" if micro else "unknown"
+
+
 def parse_seconds(value: object) -> float:
     """Seconds from `90`, `"90s"`, `"10m"` or `"1h30m"`."""
     text = str(value).strip().lower()
