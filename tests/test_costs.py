@@ -64,7 +64,9 @@ def year(tmp_path_factory):
     with Ledger(home) as ledger:
         for run in listing.latest(ledger, 20, outcome="ok"):
             spend.book(ledger, run, {"late": Usage(7, 1, 2, 3, 4)}, 0)
-        ledger.rows("UPDATE runs SET created = created - 99999, label = 'moved' WHERE seq % 40 = 0")
+        some = "SELECT tree FROM runs WHERE seq % 40 = 0"
+        ledger.rows(f"UPDATE runs SET created = created - 99999 WHERE tree IN ({some})")
+        ledger.rows("UPDATE runs SET label = 'moved' WHERE seq % 40 = 0 AND level > 1")
         ledger.rows("DELETE FROM runs WHERE seq % 97 = 0 AND level = 3")
         begin(ledger, "moved", Usage(5, 5), at=time.time() - 86_400)
         every = [(run, spend.usage_of(ledger, run.id)) for run in listing.latest(ledger, None)]
@@ -91,11 +93,14 @@ def test_every_cut_equals_the_sum_of_its_runs(year, by, days_back, label, zone):
     ledger, every = year
     since, until = sorted(time.time() - days * 86_400 for days in days_back)
     counts, dollars, tokens, on_failed = Counter(), Counter(), Counter(), Counter()
+    labels = {run.id: run.label for run, _ in every}
     for run, usage in every:
-        if run.started and since <= run.created < until and label in (None, run.label):
+        chosen_by = labels[run.tree if by in ("job", "tree") else run.id]
+        if run.started and since <= run.created < until and label in (None, chosen_by):
             when = datetime.fromtimestamp(run.created, zone)
             keys = {"key": run.key, "label": run.label, "level": f"L{run.level}", "tree": run.tree}
             keys |= {unit: when.strftime(form) for unit, form in periods.KEY_FORMATS.items()}
+            keys["job"] = labels[run.tree]
             counts.update(list(usage) if by == "model" else [keys[by]])
             for model, used in usage.items():
                 key = keys.get(by, model)
@@ -110,7 +115,7 @@ def test_every_cut_equals_the_sum_of_its_runs(year, by, days_back, label, zone):
     assert found.total.cost == dollars.total()
 
 
-@pytest.mark.parametrize("by", ["key", "level", "day", "model", "tree"])
+@pytest.mark.parametrize("by", ["key", "job", "level", "day", "model", "tree"])
 @pytest.mark.parametrize("label", [None, "dept-ops"])
 def test_the_work_does_not_grow_with_the_runs(crowded, by, label):
     steps = []
@@ -180,6 +185,12 @@ def test_a_row_has_tokens_cache_share_failures_and_the_start(offline, ledger):
     ]
     assert [cap["left_usd"] for cap in found["caps"]] == [98.5, 48.5, 0]
     assert "monthly cap: $48.50 left of $50.00\ndaily cap of dept: $0.00" in shown("costs")
+
+
+def test_a_jobs_unused_cap_is_shown_only_when_asked_for(offline, ledger):
+    configure(offline, "[jobs.idle]\ndaily_usd = 1\n")
+    assert "idle" not in shown("costs") and "daily cap: " in shown("costs")
+    assert "daily cap of idle" in shown("costs", "--by", "job", "--label", "idle")
 
 
 def test_an_unknown_cost_is_never_zero(ledger):

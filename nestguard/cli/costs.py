@@ -13,7 +13,8 @@ LATEST_TREES = 50
     "--by",
     type=click.Choice(costs.GROUPINGS, case_sensitive=False),
     default="key",
-    help="What a row is. The default, key, is label@Ln.",
+    help="What a row is. The default, key, is label@Ln. A job is a root's label with all below "
+    "it; by job or tree, --label chooses roots.",
 )
 @looking.since_option
 @looking.until_option
@@ -55,6 +56,12 @@ def command(
         elif as_json:
             terminal.print_json(costs.as_json(found, looking.caps(ledger, label)))
         else:
-            costs.print_table(found) if found.total.runs else looking.say_nothing_found(ledger)
+            if found.total.runs:
+                costs.print_table(found)
+            elif label and by in costs.WHOLE_TREES:
+                terminal.print_line(f"No tree with the root {label} matches; try --by label.")
+            else:
+                looking.say_nothing_found(ledger)
             for cap in looking.caps(ledger, label):
-                terminal.print_line(cap)
+                if cap.spent or label or not cap.label:
+                    terminal.print_line(cap)

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from nestguard.ledger.database import Ledger
+from nestguard.policy.units import MAX_SECONDS
 
 # From its first moment up to, but without, its second.
 Period = tuple[float, float]
@@ -41,6 +42,7 @@ class Totals(NamedTuple):
 _SUMS = ", ".join(f"sum({name}) AS {name}" for name in Totals._fields)
 _KEYS = {
     "period": "period",
+    "job": "c.job",
     "label": "c.label",
     "level": "'L' || c.level",
     "key": "c.label || '@L' || c.level",
@@ -77,14 +79,18 @@ def _blocks(start: float, end: float, spans: Sequence[int]) -> Iterator[tuple[in
 def grouped(
     ledger: Ledger, by: str, periods: Mapping[str, Period], label: str | None = None
 ) -> dict[str, Totals]:
-    """The runs created in these periods, by label, level, key, model or the period's name."""
+    """The runs created in these periods, by job, label, level, key, model or the period's name.
+
+    A job is its root's label, and by job that is what `label` chooses.
+    """
     spans = [span for (span,) in ledger.rows("SELECT span FROM cost_spans ORDER BY span DESC")]
     pieces = [
         (name, *block) for name, period in periods.items() for block in _blocks(*period, spans)
     ]
     view, model = ("model_costs", "model != ''") if by == "model" else ("run_costs", "model = ''")
-    of_label = "label = :label" if label else "label != ''"
+    of_label = ("job" if by == "job" else "label") + (" = :label" if label else " != ''")
     series = "label = ''" if by == "period" and not label else of_label
+    series += " AND job = ''" * (by != "job")
     # A unary plus keeps SQLite from indexing that column, which would read every run.
     select = f"SELECT {_KEYS[by]} AS key, {_SUMS} FROM"
     rows = ledger.rows(
@@ -92,12 +98,13 @@ def grouped(
             SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(4))}
             FROM json_each(:pieces)
         ), series AS MATERIALIZED (
-            SELECT DISTINCT label, model FROM cost_blocks WHERE span = :top AND {series} AND {model}
+            SELECT DISTINCT job, label, model FROM cost_blocks
+            WHERE span = :top AND {series} AND {model}
         ), live AS MATERIALIZED (
             SELECT * FROM {view} WHERE state != 'ended' AND +{of_label}
         )
         SELECT key, {_SUMS} FROM (
-            {select} series CROSS JOIN pieces CROSS JOIN cost_blocks AS c USING (label, model)
+            {select} series CROSS JOIN pieces CROSS JOIN cost_blocks AS c USING (job, label, model)
             WHERE span = size AND start >= since AND start < until GROUP BY key
             UNION ALL {select} pieces CROSS JOIN {view} AS c
             WHERE size = 0 AND created >= since AND created < until AND +state = 'ended'
@@ -113,13 +120,18 @@ def grouped(
 def of_latest_trees(
     ledger: Ledger, period: Period, label: str | None, limit: int | None
 ) -> dict[str, Totals]:
-    """The same runs by their root's `label@Ln` and id, latest first."""
+    """The same runs by their root's `label@Ln` and id, latest first. `label` chooses roots."""
     values = {"since": period[0], "until": period[1], "label": label, "limit": limit or -1}
-    chosen = "{0}created >= :since AND {0}created < :until" + " AND {0}label = :label" * bool(label)
+    chosen = "{0}created >= :since AND {0}created < :until"
+    trees = f"SELECT DISTINCT tree FROM run_costs WHERE {chosen.format('')}"
+    if label:
+        trees = f"""SELECT tree FROM runs AS top INDEXED BY runs_by_label_and_time
+            WHERE label = :label AND parent IS NULL AND created < :until
+            AND created >= :since - {MAX_SECONDS} -- No tree lives longer.
+            AND EXISTS (SELECT 1 FROM run_costs WHERE tree = top.id AND {chosen.format("+")})"""
     rows = ledger.rows(
         f"""WITH latest AS MATERIALIZED (
-            SELECT DISTINCT tree FROM run_costs WHERE {chosen.format("")}
-            ORDER BY created DESC LIMIT :limit
+            {trees} ORDER BY created DESC LIMIT :limit
         ), sums AS (
             SELECT tree, {_SUMS} FROM latest CROSS JOIN run_costs USING (tree)
             WHERE {chosen.format("+")} GROUP BY tree

@@ -11,12 +11,14 @@ from nestguard.config.settings import Settings
 from nestguard.ledger import spend, totals
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import ALL_TIME, Period, Totals
-from nestguard.policy.units import MICRO, format_usd, to_usd
+from nestguard.policy.units import MICRO, format_cost, to_usd
 from nestguard.reports import periods, terminal
 from nestguard.reports.periods import Zone
 from nestguard.reports.terminal import Styled
 
-GROUPINGS = ("key", "label", "level", "day", "week", "month", "model", "tree")
+GROUPINGS = ("key", "job", "label", "level", "day", "week", "month", "model", "tree")
+# For these, a label chooses roots, with all that is below them.
+WHOLE_TREES = ("job", "tree")
 OTHERS = "(others)"
 FIGURES = ("runs", "cost", "on failed", "per start", "tokens in", "tokens out", "cached")
 _FORMULA_SIGNS = tuple("=+-@＝＋－＠")
@@ -53,7 +55,8 @@ def gather(
 ) -> Costs:
     """Rows past `limit` are summed into one, so that the rows always add up to the total."""
     with totals.snapshot(ledger):
-        total = totals.grouped(ledger, "period", {"": period}, label).get("", Totals())
+        chosen = "job" if label and by in WHOLE_TREES else "period"
+        total = Totals.of(totals.grouped(ledger, chosen, {"": period}, label).values())
         if by == "tree":
             rows = list(totals.of_latest_trees(ledger, period, label, limit).items())
         elif by in periods.KEY_FORMATS:
@@ -81,10 +84,7 @@ def caps(ledger: Ledger, settings: Settings, label: str | None = None) -> list[C
 
 def amount(micro: int, exact: bool = True) -> str:
     """From a dollar up, whole cents read better in a column."""
-    dollars = format_usd(round(micro, -4) if micro >= MICRO else micro)
-    if exact:
-        return dollars
-    return f"at least {dollars}" if micro else "unknown"
+    return format_cost(round(micro, -4) if micro >= MICRO else micro, exact)
 
 
 def _tokens_in(sums: Totals) -> int:

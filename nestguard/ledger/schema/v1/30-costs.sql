@@ -8,6 +8,7 @@ CREATE INDEX runs_by_outcome_and_time ON runs (outcome, created, level);
 CREATE VIEW run_costs AS
 SELECT
     id, tree, state, created, label, level, '' AS model,
+    ifnull((SELECT root.label FROM runs AS root WHERE root.id = runs.tree), label) AS job,
     1 AS runs,
     outcome IS 'failed' AS failed_runs,
     NOT exact AS inexact_runs,
@@ -25,7 +26,7 @@ WHERE spent != 0 OR (started IS NOT NULL AND kind != 'group' AND outcome IS NOT 
 
 CREATE VIEW model_costs AS
 SELECT
-    id, tree, state, created, label, level, usage.model AS model,
+    id, tree, state, created, label, level, usage.model AS model, job,
     runs, failed_runs, inexact_runs, usage.cost AS cost, usage.cost * failed_runs AS failed_cost,
     usage.input_tokens AS input_tokens, usage.output_tokens AS output_tokens,
     usage.cache_read_tokens AS cache_read_tokens, usage.cache_write_tokens AS cache_write_tokens,
@@ -34,12 +35,14 @@ FROM run_costs CROSS JOIN usage ON run = id AND usage.model != '';
 
 -- Those rows summed over the ended runs, in blocks of 15 minutes, 4 hours and 8 days, so that
 -- any period is a few blocks. Live runs are read directly, which keeps their readings cheap.
--- The model '' is whole runs, and the label '' (at level 0) is all of those together.
+-- The model '' is whole runs. The label '' (at level 0) is all of those together: under one root's
+-- label where `job` names it, else in the whole ledger.
 CREATE TABLE cost_spans (span INTEGER PRIMARY KEY);
 INSERT INTO cost_spans VALUES (900), (14400), (691200);
 
 CREATE TABLE cost_blocks (
     span INTEGER NOT NULL,
+    job TEXT NOT NULL,
     label TEXT NOT NULL,
     model TEXT NOT NULL,
     start INTEGER NOT NULL,
@@ -55,7 +58,7 @@ CREATE TABLE cost_blocks (
     cache_write_tokens INTEGER NOT NULL,
     starts INTEGER NOT NULL,
     start_cost INTEGER NOT NULL,
-    PRIMARY KEY (span, label, model, start, level)
+    PRIMARY KEY (span, job, label, model, start, level)
 ) WITHOUT ROWID;
 
 -- A procedure, in SQLite's way: inserting (run, 1) adds an ended run to its blocks, and (run, -1)
@@ -66,7 +69,8 @@ WHEN (SELECT state FROM runs WHERE id = NEW.run) = 'ended'
 BEGIN
     INSERT INTO cost_blocks
     SELECT
-        span, iif(own, label, ''), model, CAST(created AS INTEGER) / span * span, own * level,
+        span, iif(of_job, job, ''), iif(own, label, ''), model,
+        CAST(created AS INTEGER) / span * span, own * level,
         NEW.sign * runs, NEW.sign * failed_runs, NEW.sign * inexact_runs,
         NEW.sign * cost, NEW.sign * failed_cost,
         NEW.sign * input_tokens, NEW.sign * output_tokens,
@@ -77,7 +81,8 @@ BEGIN
         UNION ALL SELECT * FROM model_costs WHERE id = NEW.run
         LIMIT -1 -- keeps SQLite from working the rows out again for each block
     )
-    CROSS JOIN (SELECT 1 AS own UNION ALL SELECT 0) CROSS JOIN cost_spans
+    CROSS JOIN (SELECT 1 AS own, 0 AS of_job UNION ALL SELECT 0, 1 UNION ALL SELECT 0, 0)
+    CROSS JOIN cost_spans
     WHERE own OR model = ''
     ON CONFLICT DO UPDATE SET
         runs = runs + excluded.runs,
