@@ -52,6 +52,8 @@ def test_each_way_of_saving_gives_the_clean_result(tmp_path, name, content):
         ("i.csv", "file,title\na,第二章".encode("cp932"), PROMPT, "save it as UTF-8"),
         ("i.csv", "file,title\na.md,One, two", PROMPT, "line 2 has more cells"),
         ("i.csv", 'file,title\na.md,"One\nb.md,Two\n', PROMPT, "line 2 opens a quote"),
+        ("i.csv", "file,title\na.md,One\nTotal", PROMPT, "item 2 has no title"),
+        ("i.csv", "file,title\n", PROMPT, "holds no items"),
         ("i.csv", "file,File\na,b", PROMPT, "two columns named file"),
         ("i.csv", "a.md,One\nb.md,Two", PROMPT, "no column is named {file}"),
         ("i.csv", "a.md\nb.md", "{}", "--format lines"),
@@ -70,10 +72,10 @@ def test_a_mistyped_column_is_noticed_and_names_stay_apart():
     rows = [{"file": name, "title": "t"} for name in ("A", "a", "a/b", "a_b", "A")]
     found = items.collect(rows, ["file", "titel"], [], notices)
     assert len({item.name.casefold() for item in found}) == 4
-    assert "did you mean {title}" in notices[0] and "1 repeated" in notices[1]
+    assert "the nearest is {title}" in notices[0] and "1 repeated" in notices[1]
 
 
-@given(st.lists(st.tuples(AWKWARD, AWKWARD), max_size=5), st.sampled_from(",;\t"))
+@given(st.lists(st.tuples(AWKWARD, AWKWARD), min_size=1, max_size=5), st.sampled_from(",;\t"))
 def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path, rows, separator):
     rows = [(f"{n}{a}x", f"x{b}x") for n, (a, b) in enumerate(rows)]
     saved = io.StringIO()

@@ -25,7 +25,7 @@ from helpers import (
 
 import nestguard
 from nestguard import RunFailed, run_child, run_children
-from nestguard.testing import bash, error, say, stall
+from nestguard.testing import bash, error, say, stall, tool
 
 
 def map_args(*options, prompt="Edit {}", tools="Read", claude=()):
@@ -131,7 +131,9 @@ def test_a_map_has_one_budget_and_says_beforehand_what_cannot_fit(offline):
         (map_args("a", "--phase", "x"), 2, "--workspace DIR"),
         (map_args("a", "--max-depth", "0"), 75, "depth=0 >= max=0"),
         (["map", "--label", "book", "a", "--", "-p", "{}"], 77, "no tool list"),
-        (map_args("a", "b", "--dry-run"), 0, "items:      2"),
+        (map_args(*"abcde", "--dry-run"), 0, "5 items, 5 at a time, at most $2.00 each"),
+        (map_args("a", "--dry-run"), 0, "prompt:     Edit a"),
+        (map_args("a),Bash,Edit(b", tools="Edit({})"), 2, "cannot stand in a tool rule"),
     ],
 )
 def test_nothing_is_spent_on_a_map_that_cannot_work(offline, args, code, words):
@@ -151,7 +153,7 @@ def test_a_model_can_fan_out_and_its_resume_makes_up_for_the_failure(offline):
 
 
 def test_json_output_is_a_line_for_each_item_and_one_for_the_map(offline):
-    done = offline.nestguard(*map_args("a", claude=["--output-format", "json"]))
+    done = offline.nestguard(*map_args("a", "--json"))
     item, whole = map(json.loads, done.stdout.splitlines())
     assert (item["result"], item["nestguard"]["item"], whole["total_cost_usd"]) == ("ok", "a", 0.01)
 
@@ -292,3 +294,21 @@ def test_an_exception_fails_the_tree_and_a_kill_clears_it(offline):
         host.kill()
     wait_for(lambda: not processes(offline))
     assert [each.verdict.code for each in ledger_runs(offline)] == [1, 137, 137]
+
+
+def test_each_worker_can_be_given_only_its_own_file(offline):
+    def writes(name):
+        return lambda request: tool("Write", file_path=name, content=request.prompt)
+
+    offline.api.script("", writes("a.md"), writes("b.md"), bash("true"), say("done"))
+    offline.nestguard(*map_args("a.md", "b.md", tools="Edit({}),Bash(true)"))
+    assert [(offline.project / name).read_text() for name in ("a.md", "b.md")] == [
+        "Edit a.md",
+        "Edit b.md",
+    ]
+
+
+def test_a_maps_notification_holds_its_answers(offline):
+    configure(offline, '[notify]\non = "always"\ncommand = "cat > message"')
+    offline.nestguard(*map_args("a", "b", "--jobs=1"))
+    assert "a: OK\nok\n\nb: OK\nok" in (offline.project / "message").read_text()

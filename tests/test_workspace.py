@@ -71,7 +71,7 @@ def test_a_write_based_on_an_old_version_is_refused(offline):
     assert refused.returncode == 75 and "at version 2" in refused.stderr
     assert workspace("put", "plan", "two", "--if-version", "2").stdout == "3\n"
     assert workspace("put", "plan").returncode == 2
-    assert json.loads(workspace("get", "plan.md", "--json").stdout)["content"] == "two"
+    assert json.loads(workspace("get", "ws/plan.md", "--json").stdout)["content"] == "two"
 
 
 def test_the_ledger_notes_the_version_that_a_run_read(offline):

@@ -34,18 +34,22 @@ class _MapCommand(RunCommand):
 @click.option("--jobs", "-j", metavar="N", help="Items at a time: max_parallel by default.")
 @click.option("--fail-fast", is_flag=True, help="Stop the others once an item is not OK.")
 @click.option("--resume", is_flag=True, help="Skip items that ended OK with the same prompt.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="A JSON line for each item, then one for all."
+)
 @click.argument("listed", nargs=-1, metavar="[ITEM]... -- CLAUDE_ARGS...")
 def command(
     listed: tuple[str, ...],
     claude_args: list[str],
     file: str | None,
     form: str | None,
+    as_json: bool,
     **options: Any,
 ) -> None:
     """Run one prompt for each item, as one tree with one budget.
 
-    Items come from the arguments, --items or stdin. {} in the prompt, in --verify and in
-    --status-file stands for the item, and {column} for one of its columns:
+    Items come from the arguments, --items or stdin. {} in the prompt, --allowedTools,
+    --verify and --status-file stands for the item, and {column} for one of its columns:
 
     \b
       nestguard map --label book --items chapters.txt -- -p "Edit {}" --allowedTools "Read,Edit"
@@ -61,6 +65,6 @@ def command(
         return listed or items.read(file or "-", wanted, form)
 
     manner = fanout.Manner(*(options.pop(name) for name in fanout.Manner._fields))
-    request = request_for("map", claude_args, options)
+    request = request_for("map", ["--output-format=json"] * as_json + claude_args, options)
     printer = MapPrinter(request)
     finish(printer, fanout.run_map(request, supply, manner, stop_on_signals(), printer))

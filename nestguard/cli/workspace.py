@@ -5,6 +5,7 @@ import click
 from nestguard.config import text
 from nestguard.policy.units import format_usd, to_micro
 from nestguard.reports import terminal
+from nestguard.supervisor import lineage
 from nestguard.teamwork.workspace import VARIABLE, Workspace
 
 _folder = click.option(
@@ -41,12 +42,16 @@ def get(name: str, folder: str | None, as_json: bool) -> None:
     metavar="N",
     help="Refuse with exit 75 unless the file is at this version. 0: it must not exist.",
 )
+@click.option("--file", default="-", metavar="PATH", help="Read the text from here, not stdin.")
 @_folder
-def put(name: str, content: str | None, if_version: int | None, folder: str | None) -> None:
+def put(
+    name: str, content: str | None, file: str, if_version: int | None, folder: str | None
+) -> None:
     """Write TEXT or stdin to a file, whole, and print its new version."""
     workspace = Workspace(folder)
-    if content is None and not (content := text.read_text("-")):
-        raise click.UsageError('stdin is empty; pipe the text in, or give "" to empty the file')
+    lineage.require_readable(file, "--file")
+    if content is None and not (content := text.read_text(file)):
+        raise click.UsageError('the text is empty; pipe the text in, or give "" to empty the file')
     click.echo(workspace.put(name, content, if_version=if_version))
 
 

@@ -87,11 +87,10 @@ def _purses(
     return [*admission.pools(branch, live), *spend.calendar_purses(ledger, settings, branch, live)]
 
 
-def purses_of(ledger: Ledger, run: Run) -> list[Purse]:
-    """Every limit on the money of a live run and its descendants."""
-    live = runs.live(ledger)
-    branch = [other for other in live if run.within(other.id)]
-    return _purses(ledger, Settings(runs.stored_settings(ledger, run.settings)), branch, live)
+def purses_of(ledger: Ledger, run: Run, settings: Settings | None = None) -> list[Purse]:
+    """Every limit on a run's money. A dry run has to bring its settings."""
+    settings = settings or Settings(runs.stored_settings(ledger, run.settings))
+    return _purses(ledger, settings, runs.lineage(ledger, run), runs.live(ledger))
 
 
 def reclaim(ledger: Ledger, run_id: str) -> int:

@@ -120,6 +120,11 @@ def named(ledger: Ledger, name: str | None) -> Run:
     return found[0]
 
 
+def lineage(ledger: Ledger, run: Run) -> list[Run]:
+    """A run's ancestors, root first, and then the run."""
+    return [*(get(ledger, ident) for ident in run.path), run]
+
+
 def live(ledger: Ledger) -> list[Run]:
     """The runs that wait or run, oldest first."""
     return list(_select(ledger, "state != 'ended' ORDER BY seq"))

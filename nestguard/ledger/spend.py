@@ -26,8 +26,7 @@ def book(ledger: Ledger, run: Run, usage: ByModel, dearest: int) -> None:
             ledger.rows("INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?, ?)", (run.id, model, *each))
         runs.update(ledger, run, spent=total_cost(usage), dearest=dearest)
         runs.add_to_branch_totals(ledger, run, "subtree_spent", increase)
-        above = (runs.get(ledger, ident).label for ident in run.path)
-        for label in {EVERYTHING, run.label, *above}:
+        for label in {EVERYTHING, *(each.label for each in runs.lineage(ledger, run))}:
             ledger.rows(
                 "INSERT INTO spend VALUES (?, ?, ?) "
                 "ON CONFLICT (label, quarter) DO UPDATE SET cost = cost + excluded.cost",

@@ -101,10 +101,8 @@ def _pin_variables(node: Node, started: Launch, from_settings: dict[str, Any], a
 
 def _checked_billing(node: Node, account: Mapping[str, Any]) -> str:
     route, source = login.billing(account)
-    demanded = [
-        node.plan.settings.job(label).billing
-        for label in (node.run.label, *(runs.get(node.ledger, i).label for i in node.run.path))
-    ]
+    nearest_first = reversed([*node.plan.above, node.run])
+    demanded = (node.plan.settings.job(run.label).billing for run in nearest_first)
     if (wanted := next(filter(None, demanded), route)) != route:
         mend = "unset that" if route == "api" else login.LOGIN_MEND
         raise Refusal(

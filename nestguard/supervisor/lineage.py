@@ -46,7 +46,7 @@ def calling_model(above: Sequence[Run]) -> Run | None:
 def ancestors(ledger: Ledger, in_process: str | None = None) -> list[Run]:
     """The runs above a call, root first."""
     parent = enclosing_run(ledger, in_process)
-    return [*(runs.get(ledger, ident) for ident in parent.path), parent] if parent else []
+    return runs.lineage(ledger, parent) if parent else []
 
 
 def require_access(above: Sequence[Run], path: str, tool: str, what: str) -> None:

@@ -12,7 +12,7 @@ from nestguard.config.text import check_name
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy import rights, units
-from nestguard.policy.outcomes import OK, WrongCall
+from nestguard.policy.outcomes import OK, WrongCall, one_line
 from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor import environment, lineage, plan_claude
 from nestguard.supervisor.plan import Plan, parsed
@@ -93,6 +93,7 @@ def preview(plan: Plan) -> Result:
         "hands_down": run.rights.ceiling,
         "deny": run.rights.deny,
         "verify": plan.checks,
+        "prompt": one_line(plan.prompt, 200) or None,
         "command": shlex.join(argv),
     }
     return result_of(run, OK, None)._replace(plan=facts, notices=tuple(plan.notices))

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nestguard.config import places
 from nestguard.config.settings import Settings
-from nestguard.ledger import lifecycle, maps, runs
+from nestguard.ledger import maps, runs
 from nestguard.ledger.database import Ledger
-from nestguard.policy import admission, units
+from nestguard.policy import units
 from nestguard.policy.digests import digest
 from nestguard.policy.outcomes import OK, Cause, Outcome, Refusal, Verdict, partial, worst
 from nestguard.policy.runs import Kind, Run
-from nestguard.supervisor import engine
+from nestguard.supervisor import engine, lineage, planning
 from nestguard.supervisor.plan import draft, parsed
 from nestguard.supervisor.process import Worker
 from nestguard.supervisor.request import Listener, Request, StopHandle, split_options
 from nestguard.supervisor.result import Result, result_of, spoken_for
 from nestguard.teamwork.items import Item
 from nestguard.teamwork.single import uses_workspace
+from nestguard.teamwork.sizing import NOTHING, Size, size_of
 from nestguard.teamwork.spread import Spread, Supply
 
 if TYPE_CHECKING:
     from nestguard.teamwork.phases import Phase
 
 MAX_WIDTH = 256
+ANSWER_BYTES = 30_000
 # Every other item would end the same way.
 _HOPELESS = (Cause.LOGIN, Cause.USAGE_LIMIT, Cause.LEDGER)
 
@@ -60,12 +63,12 @@ def run_map(
         dry_run = request.options.get("dry_run", False)
         refused = group._replace(refusal=refusal, options={**group.options, "dry_run": dry_run})
         return engine.run(refused, stop, progress)
-    if request.options.get("dry_run"):
-        return work.preview(stop)
     # A resume with a mended prompt is still the same task, and so makes up for the failure.
     task = f"{request.label[:60]}-{digest([item.name for item in work.spread.items])}"
     group.options["task"] = group.options.get("task") or task
     group.options["max_budget_usd"] = request.options.get("max_budget_usd")
+    if request.options.get("dry_run"):
+        return work.preview(group)
     return engine.run(group._replace(body=work.do), stop, progress)
 
 
@@ -87,34 +90,38 @@ class _Map:
         self._outcomes: Counter[Outcome] = Counter()
         self._worst = OK
 
-    def preview(self, stop: StopHandle) -> Result:
-        item = next(iter(self.spread.items), Item("item", {"": "ITEM"}))
-        first = self.spread.request_for(item)
-        result = engine.run(
-            first._replace(options={**self._request.options, **first.options}), stop
-        )
-        plan = result.plan and {"items": len(self.spread.items), **result.plan}
-        return result._replace(plan=plan, notices=(*self._notices, *result.notices))
+    def preview(self, request: Request) -> Result:
+        """The dry run of the first item that is left, with the map's own figures."""
+        request.options["dry_run"] = True
+        if not (whole := engine.run(request)).ok:
+            return whole
+        with Ledger() as ledger:
+            above = lineage.ancestors(ledger, request.parent)
+            group = draft(Kind.GROUP, above[-1] if above else None)
+            settings = planning.make(ledger, group, request, above, StopHandle()).settings
+            if not (left := self._left(self._done(ledger, group))):
+                return whole._replace(plan={"items": NOTHING.statement})
+            first = self.spread.request_for(left[0][1])
+            trial = engine.run(first._replace(options={**self._request.options, **first.options}))
+            if trial.plan is None:
+                return trial
+            size = self._size(ledger, settings, group, len(left), trial.plan)
+        plan = {"items": size.statement, **trial.plan, "cap_usd": units.to_usd(size.cap)}
+        return trial._replace(plan=plan, notices=(*size.warnings, *trial.notices))
 
     def do(self, group: Run, handle: StopHandle) -> Verdict:
-        spread = self.spread
+        spread, size = self.spread, NOTHING._replace(warnings=self._notices)
         with Ledger() as ledger:
-            done = self._done(ledger, group) if self._manner.resume else {}
-            todo = deque(
-                (index, item)
-                for index, item in enumerate(spread.items)
-                if spread.task_of(item) not in done
-            )
-            cap = width = 0
+            self._answers = places.answer_file(ledger.home, group.id)
+            todo = self._left(done := self._done(ledger, group))
             if todo:
                 first = spread.request_for(todo[0][1], group.id)
                 trial = engine.run(first._replace(options={**first.options, "dry_run": True}))
                 if trial.plan is None:
                     return spoken_for(trial)
-                level_cap = units.to_micro(trial.plan["cap_usd"])
-                cap, width = self._announce(ledger, group, len(todo), level_cap)
-            else:
-                self._progress.begins(len(spread.items), "no item is left to run", self._notices)
+                settings = Settings(runs.stored_settings(ledger, group.settings))
+                size = self._size(ledger, settings, group, len(todo), trial.plan)
+            self._progress.begins(len(spread.items), size.statement, size.warnings)
             maps.begin(ledger, group, resumes=self._manner.resume)
             if self._phase:
                 self._phase.expect([(item.name, spread.task_of(item)) for _, item in todo])
@@ -124,11 +131,11 @@ class _Map:
 
         def work() -> None:
             for index, item in _taken(todo):
-                self._report(index, item, result := self._one(group, item, cap, handle), False)
+                self._report(index, item, result := self._one(group, item, size.cap, handle), False)
                 if not result.ok and (self._manner.fail_fast or result.cause in _HOPELESS):
                     handle.request(partial(Cause.STOPPED, f"stopped, as {item.name} was not OK"))
 
-        workers = [Worker(work) for _ in range(width)]
+        workers = [Worker(work) for _ in range(size.width)]
         for worker in workers:
             worker.join()
         for worker in workers:
@@ -137,36 +144,26 @@ class _Map:
         return self._verdict()
 
     def _done(self, ledger: Ledger, group: Run) -> dict[str, str]:
+        if not self._manner.resume:
+            return {}
         if self._phase:
             return {task: entry.run_id for task, entry in self._phase.done().items()}
         return maps.finished_tasks(ledger, group.label, group.cwd)
 
-    def _announce(self, ledger: Ledger, group: Run, count: int, level_cap: int) -> tuple[int, int]:
-        """Fix each item's cap and the map's width, and say whether the items can fit."""
-        limits = Settings(runs.stored_settings(ledger, group.settings)).limits
-        branch = [runs.get(ledger, ident) for ident in (*group.path, group.id)]
-        slots = min(run.max_parallel for run in branch if run.max_parallel)
-        width = min(self._jobs or slots, slots, count)
-        free = max(0, admission.within_reach(group, lifecycle.purses_of(ledger, group)))
-        # With nothing free, each item is refused, and says by which limit.
-        cap = min(level_cap, free // width) or level_cap
-        runs_left = min(run.max_runs - run.subtree_runs for run in branch if run.max_runs)
-        usd, warnings = units.format_usd, list(self._notices)
-        if self._jobs and self._jobs > slots:
-            warnings.append(f"--jobs {self._jobs} is held to {slots} by max_parallel")
-        if count > runs_left:
-            warnings.append(
-                f"{count} items cannot fit the {runs_left} runs that max_runs leaves; the rest "
-                "will be refused (raise --max-runs, or --resume later)"
-            )
-        if count * min(limits.min_usd, level_cap) > free:
-            warnings.append(
-                f"{count} items cannot fit the pool of {usd(free)} if a start costs "
-                f"{usd(limits.min_usd)} (raise --tree-budget, or --resume later)"
-            )
-        statement = f"{count} items, {width} at a time, at most {usd(cap)} each, from {usd(free)}"
-        self._progress.begins(len(self.spread.items), statement, warnings)
-        return cap, width
+    def _left(self, done: dict[str, str]) -> deque[tuple[int, Item]]:
+        numbered = enumerate(self.spread.items)
+        return deque(pair for pair in numbered if self.spread.task_of(pair[1]) not in done)
+
+    def _size(
+        self,
+        ledger: Ledger,
+        settings: Settings,
+        group: Run,
+        count: int,
+        plan: dict[str, Any],
+    ) -> Size:
+        size = size_of(ledger, settings, group, count, self._jobs, units.to_micro(plan["cap_usd"]))
+        return size._replace(warnings=[*self._notices, *size.warnings])
 
     def _one(self, group: Run, item: Item, cap: int, handle: StopHandle) -> Result:
         if handle.verdict:
@@ -204,6 +201,17 @@ class _Map:
             named = verdict._replace(reason=f"{item.name}: {verdict.reason}")
             self._worst = worst([self._worst, OK if result.ok else named])
             self._progress.item_ended(index, result._replace(item=item.name), skipped)
+            self._add_to_answer(item, result)
+
+    def _add_to_answer(self, item: Item, result: Result) -> None:
+        """The map's own answer, for its notification. The items' copies have secrets masked."""
+        copy = os.path.join(os.path.dirname(result.log or ""), os.path.basename(self._answers))
+        with contextlib.suppress(OSError), open(self._answers, "ab", opener=places.private) as file:
+            line = f"{item.name}: {result.outcome.upper()} {result.path or ''}".rstrip()
+            file.write(f"{line}\n".encode(errors="replace"))
+            if result.log and not result.path and file.tell() < ANSWER_BYTES:
+                with open(copy, "rb") as answer:
+                    file.write(answer.read(ANSWER_BYTES) + b"\n\n")
 
     def _verdict(self) -> Verdict:
         total = self._outcomes.total()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import difflib
 import itertools
 import json
 import os
@@ -34,6 +35,14 @@ class Item(NamedTuple):
 def read(path: str, wanted: Sequence[str], form: str | None = None) -> Iterator[Source]:
     """`wanted` is what the templates have in braces. The path "-" is stdin."""
     name = "stdin" if path == "-" else path
+    sources = _sources(path, name, wanted, form)
+    # An export that failed must not pass for a job well done.
+    if (first := next(sources, None)) is None:
+        raise WrongCall(f"{name} holds no items; check what wrote it")
+    return itertools.chain([first], sources)
+
+
+def _sources(path: str, name: str, wanted: Sequence[str], form: str | None) -> Iterator[Source]:
     rest = text.lines(path)
     head = list(itertools.islice(rest, _HEADER_WITHIN))
     lines = itertools.chain(head, rest)
@@ -101,9 +110,7 @@ def _rows(lines: Iterable[str], header: tuple[int, str], name: str) -> Iterator[
         if spans and (len(cells) < width or row[-1].endswith("\n")):
             raise WrongCall(f"{place} opens a quote that is never closed; close or double it")
         if any(cells) and cells != names:
-            yield {
-                key: cell for key, cell in itertools.zip_longest(names, cells, fillvalue="") if key
-            }
+            yield {key: cell for key, cell in zip(names, cells, strict=False) if key}
 
 
 def _spelled(value: object) -> str:
@@ -138,13 +145,18 @@ def collect(
         choices = ", ".join(f"{{{each}}}" for each in known)
         raise WrongCall(f"the prompt does not use the item; put one of these in it: {choices}")
     needed = [*used, *(each for each in others if each in known)]
-    notices += _near_misses([*wanted, *others], list(known))
+    notices += _unfilled([*wanted, *others], list(known))
+    for key in used:
+        if blank := [n for n, values in enumerate(every, 1) if values.get(key) == ""]:
+            notices.append(
+                f"{{{key}}} is empty in {len(blank)} of the items, first in item {blank[0]}"
+            )
     naming = next((key for key in ("name", "id", *filter(None, used)) if key in known), "")
     items: dict[str, Item] = {}
     seen: set[tuple[str, ...]] = set()
     for number, values in enumerate(every, 1):
         if missing := next((each for each in needed if each not in values), None):
-            raise WrongCall(f"item {number} has no {missing}; add it")
+            raise WrongCall(f"item {number} has no {missing}; add it, or remove the item")
         if not any(values[each].strip() for each in used) or "\0" in "".join(values.values()):
             raise WrongCall(f"item {number} is empty, or holds a NUL character; mend or remove it")
         if (identity := tuple(values.get(key, "") for key in known)) not in seen:
@@ -158,9 +170,10 @@ def collect(
     return list(items.values())
 
 
-def _near_misses(wanted: Sequence[str], known: Sequence[str]) -> Iterator[str]:
-    from difflib import get_close_matches
-
-    for name in wanted:
-        for near in get_close_matches(name, known, 1, 0.75) if name not in known else ():
-            yield f"{{{name}}} is no column, so it stays as it is; did you mean {{{near}}}?"
+def _unfilled(wanted: Sequence[str], known: Sequence[str]) -> Iterator[str]:
+    """Braces that look as if they were meant for a column."""
+    if columns := [name for name in known if name]:
+        for name in wanted:
+            if name not in known and re.fullmatch(r"\w[\w -]*", name):
+                (near,) = difflib.get_close_matches(name, columns, 1, 0)
+                yield f"{{{name}}} is no column, so it stays as it is; the nearest is {{{near}}}"

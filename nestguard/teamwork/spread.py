@@ -33,7 +33,11 @@ class Spread:
         self._checks = listed(request.options.get("verify"))
         self._status_file = os.fspath(request.options.get("status_file") or "")
         wanted = template.columns_in(self._prompt)
-        others = template.columns_in(*self._checks, self._status_file)
+        rules = [
+            *self._line.values("--allowedTools"),
+            *listed(request.options.get("allowed_tools")),
+        ]
+        others = template.columns_in(*self._checks, self._status_file, *rules)
         self.items = items.collect(supply([*wanted, *others]), wanted, others, notices)
         for item in self.items:
             self.request_for(item)
@@ -65,7 +69,12 @@ class Spread:
 
     def request_for(self, item: Item, parent: str | None = None, cap: int = 0) -> Request:
         status_file = template.fill_path(self._status_file, item.values)
-        flags = [word for flag in self._line.flags for word in flag.spelled()]
+        flags = [
+            template.fill_rules(word, item.values) if flag.name == "--allowedTools" else word
+            for flag in self._line.flags
+            for word in flag.spelled()
+        ]
+        tools = self._options.get("allowed_tools")
         return Request(
             Kind.CLAUDE,
             self._request.label,
@@ -74,6 +83,8 @@ class Spread:
                 **self._options,
                 "task": self.task_of(item),
                 "prompt_file": None,
+                "allowed_tools": tools
+                and [template.fill_rules(t, item.values) for t in listed(tools)],
                 "verify": [template.fill_command(check, item.values) for check in self._checks],
                 "status_file": status_file or None,
             },

@@ -51,6 +51,15 @@ def fill_path(template: str, values: Values) -> str:
     return _PLACEHOLDER.sub(fill, template)
 
 
+def fill_rules(template: str, values: Values) -> str:
+    """For `Edit({})`. An item must not end its rule, or be a pattern."""
+    for name in columns_in(template):
+        value = values.get(name, "plain")
+        if not re.fullmatch(r"[\w ./+@=-]+", value) or ".." in value or value.startswith("//"):
+            raise WrongCall(f"the item {value[:60]!r} cannot stand in a tool rule; rename it")
+    return fill_text(template, values)
+
+
 def fill_command(template: str, values: Values) -> str:
     """Quotes each value for the place where it stands: bare, in quotes, or inside `$(...)`."""
     done, opened, is_code, too_odd = "", [""], [False], False

@@ -121,6 +121,10 @@ class Workspace:
 
     def _path_of(self, name: str) -> str:
         """`draft/ch1` stands for `draft/ch1.md`."""
+        # As a shell completes it: `ws/draft/ch1.md`, from above the workspace.
+        as_seen, inside = os.path.realpath(name), f"{self.folder}/"
+        if as_seen.startswith(inside) and not f"{os.getcwd()}/".startswith(inside):
+            name = as_seen
         path = os.path.relpath(self.locate(name), self.folder)
         if os.path.isfile(self.locate(path)):
             return path
@@ -186,7 +190,10 @@ class Workspace:
 
     def note(self, path: str, **fields: Any) -> Entry:
         """Change an entry, and not its file."""
-        entry = self._entries[path] = self._entries.get(path, Entry(path))._replace(**fields)
+        before = self._entries.get(path)
+        entry = self._entries[path] = (before or Entry(path))._replace(**fields)
+        if entry == before:
+            return entry
         with open(self._manifest, "a+b") as file:
             if file.tell() == 0:
                 file.write(b'{"format": %d}\n' % FORMAT_VERSION)
