@@ -106,7 +106,7 @@ def test_a_duplicate_is_exactly_an_overlap_of_two_agents(spans):
         for n, (who, at, long) in enumerate(spans)
     ]
     overlap = any(a != b and s <= t < s + long for a, s, long in spans for b, t, _ in spans)
-    assert kinds_in(lines) == [DUPLICATE] * overlap
+    assert kinds_in(lines, 1000) == [DUPLICATE] * overlap
 
 
 NAMES = ["agent_id", "attempt", "status", "counted_as", "based_on_version", "start", "end", "ts"]
@@ -141,12 +141,33 @@ def test_a_log_from_windows_gives_line_numbers(offline):
         ('{"task_id": 1}\n{"task_id"', 2, "line 2 is not JSON"),
         ('{"task_id": 1, "ts": "3/4/26"}', 2, "line 1: ts is '3/4/26'"),
         ('{"job": 1}', 2, "has a task_id"),
+        ('{"task_id": 1, "agent": "a", "status": "ok"}', 0, "no line has an agent_id"),
+        (json.dumps(line()), 0, "no line has a status"),
+        (json.dumps(line(status="ok", counted_as="成功")), 0, "unknown word, such as '成功'"),
+        (json.dumps(line(status="ok", base_version=1)), 0, "stale work was not checked"),
+        (json.dumps(line(status="ok", based_on_version=None, current_version=None)), 0, ""),
+        ("", 0, "the log is empty"),
     ],
 )
 def test_a_clean_log_is_silent_and_a_bad_one_is_not_clean(offline, text, code, said):
     done = offline.nestguard("audit", "--log", "-", input=text)
     assert (done.returncode, done.stdout, bool(done.stderr)) == (code, "", bool(said))
     assert said in done.stderr
+
+
+def test_a_log_without_a_limit_gets_the_boards():
+    (finding,) = audit.findings([audit_lines.parse("line 1", line(attempt=9))])
+    assert "the limit is 3 by default" in finding.message
+    assert kinds_in([line(attempt=9, max_attempts=9)]) == kinds_in([line(attempt=9)], 9) == []
+
+
+def test_only_an_empty_ledger_is_remarked_on(offline):
+    done = offline.nestguard("audit")
+    assert (done.returncode, done.stdout) == (0, "") and "nothing to audit" in done.stderr
+    with Board() as board:
+        board.add("a")
+        board.claim()
+    assert offline.nestguard("audit").stderr == ""
 
 
 def test_a_healthy_ledger_has_no_finding(offline):

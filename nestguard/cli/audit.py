@@ -1,12 +1,15 @@
 from __future__ import annotations
 
+import functools
 import sys
 
 import click
 
-from nestguard.cli import looking
+from nestguard.cli import diagnostics, looking
+from nestguard.ledger import listing
 from nestguard.reports import audit, audit_export, periods, terminal
 from nestguard.supervisor import lineage
+from nestguard.teamwork.board import DEFAULT_ATTEMPTS
 
 EVIDENCE_SHOWN = 10
 
@@ -17,7 +20,8 @@ EVIDENCE_SHOWN = 10
     "--max-attempts",
     metavar="N",
     type=click.IntRange(1),
-    help="Allow so many attempts at a task, or fewer where a run's own limit was lower.",
+    help="Allow so many attempts at a task, or fewer where a run's own limit was lower. "
+    f"A task in a --log that states no limit gets {DEFAULT_ATTEMPTS}.",
 )
 @looking.since_option
 @looking.json_option
@@ -28,7 +32,8 @@ def command(
     """Find a task done by two agents, attempts over the limit, a partial counted as a success,
     and work based on a stale version.
 
-    Prints only findings, each with its evidence, and exits 1 if there are any.
+    Prints only findings, each with its evidence, and exits 1 if there are any. What could not be
+    checked is said on stderr.
     """
     if export:
         if log is not None or max_attempts or since:
@@ -41,9 +46,12 @@ def command(
     if log is None:
         with looking.settled_ledger() as ledger:
             found = list(audit.findings(audit_export.lines(ledger), max_attempts))
+            if listing.is_empty(ledger) and not any(audit_export.export(ledger)):
+                diagnostics.say("info", f"nothing to audit: no runs or claims in {ledger.home}")
     else:
         lineage.require_readable(log, "--log")
-        found = list(audit.findings(audit.read_log(log), max_attempts))
+        lines = audit.read_log(log, functools.partial(diagnostics.say, "warning"))
+        found = list(audit.findings(lines, max_attempts))
     found = [each for each in found if since is None or each.at is None or each.at >= earliest]
     if as_json:
         listed = [{**each._asdict(), "at": periods.iso_time(each.at)} for each in found]

@@ -6,15 +6,17 @@ The ledger is turned into the lines of a log first, so that one set of checks se
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from nestguard.config.text import json_lines
 from nestguard.policy.outcomes import WrongCall
 from nestguard.reports import audit_lines
 from nestguard.reports.audit_attempts import Attempt, attempts_of, time_of
+from nestguard.reports.audit_gaps import Gaps
 from nestguard.reports.audit_lines import Line, Sense, sense
 from nestguard.reports.periods import iso_time
+from nestguard.teamwork.board import DEFAULT_ATTEMPTS
 
 MAX_LOG_LINES = 2_000_000
 _PLACES_SHOWN = 5
@@ -29,16 +31,20 @@ class Finding(NamedTuple):
     at: float | None
 
 
-def read_log(path: str) -> Iterator[Line]:
-    number, has_tasks = 0, False
+def read_log(path: str, warn: Callable[[str], None]) -> Iterator[Line]:
+    """At the end, `warn` hears what these lines leave unchecked."""
+    number, has_tasks, gaps = 0, False, Gaps()
     for number, fields in json_lines(path):
         if number > MAX_LOG_LINES:
             raise WrongCall(f"{path} has over {MAX_LOG_LINES:,} lines; split it by task")
         line = audit_lines.parse(f"line {number}", fields)
         has_tasks |= line.task is not None
+        gaps.see(line, fields)
         yield line
     if number and not has_tasks:
         raise WrongCall(f"no line of {path} has a task_id, so it cannot be audited; add that field")
+    for gap in gaps if number else ["the log is empty, so nothing was checked"]:
+        warn(gap)
 
 
 def findings(lines: Iterable[Line], max_attempts: int | None = None) -> Iterator[Finding]:
@@ -84,7 +90,10 @@ def _clashes(by_start: Sequence[Attempt]) -> Iterator[tuple[Attempt, Attempt]]:
 
 def _over_the_limit(attempts: Sequence[Attempt], given: int | None) -> Iterator[Finding]:
     over: dict[Attempt, tuple[int, int]] = {}
-    in_a_row = 0
+    in_a_row, whose = 0, ""
+    # The ledger and its export state every limit that there was.
+    if not (given or any(line.max_attempts or line.scope for a in attempts for line in a.lines)):
+        given, whose = DEFAULT_ATTEMPTS, " by default; --max-attempts sets another"
     for attempt in attempts:
         # Other logs may number from 0, or anew for each agent, or not at all.
         in_a_row = 0 if attempt.lines[0].scope else in_a_row + 1
@@ -95,7 +104,7 @@ def _over_the_limit(attempts: Sequence[Attempt], given: int | None) -> Iterator[
         if attempt.succeeded:
             in_a_row = 0
     if over:
-        message = "{} attempts, and the limit is {}".format(*max(over.values()))
+        message = "{} attempts, and the limit is {}".format(*max(over.values())) + whose
         yield _finding("too_many_attempts", message, list(over))
 
 

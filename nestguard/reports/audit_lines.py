@@ -42,7 +42,7 @@ _SENSES = {
 _UNFINISHED = re.compile(
     "^(?!no(error|fail)|within|under).*(partial|incomplete|unfinished|notdone|fail|error|crash"
     "|max|limit|budget|exceed|exhaust|length|truncat|contextwindow|timeout|timedout|deadline"
-    "|interrupt|cancel|abort|kill|refusal)"
+    "|interrupt|cancel|abort|kill|refusal|retry|abandon|false)"
 )
 
 
