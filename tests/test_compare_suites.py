@@ -234,5 +234,5 @@ def test_without_scipy_nothing_is_spent(offline):
     suite(offline, MODELS + TASK)
     write(offline.home / "scipy.py", "raise ImportError")
     done = offline.nestguard("compare", "suite.toml", env={"PYTHONPATH": str(offline.home)})
-    assert done.returncode == 2 and "pip install 'nestguard[compare]'" in done.stderr
+    assert done.returncode == 2 and "pip install '.[compare]'" in done.stderr
     assert not offline.api.requests

@@ -94,4 +94,4 @@ def test_a_silent_collector_is_not_waited_for(offline, collector, monkeypatch):
 def test_a_missing_extra_is_named(offline, collector):
     write(offline.home / "opentelemetry.py", "")
     done = offline.nestguard(*SHOW_PARENT, env={**collector.env, "PYTHONPATH": str(offline.home)})
-    assert done.returncode == 0 and "nestguard[otel]" in done.stderr
+    assert done.returncode == 0 and "uv tool install '.[otel]'" in done.stderr

@@ -12,7 +12,10 @@ try:
     import numpy
     from scipy.stats import binomtest  # type: ignore[import-untyped,unused-ignore]
 except ImportError:
-    raise WrongCall("compare needs SciPy; install it: pip install 'nestguard[compare]'") from None
+    raise WrongCall(
+        "compare needs the compare extra (SciPy); "
+        "in nestguard's clone, run `pip install '.[compare]'` or `uv tool install '.[compare]'`"
+    ) from None
 
 ALPHA = 0.05
 # A sign test on fewer tasks than this cannot reach ALPHA.

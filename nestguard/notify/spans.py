@@ -12,7 +12,10 @@ from nestguard.notify import traces
 from nestguard.policy.runs import Run
 
 PATIENCE_SECONDS = 5.0
-_NO_EXTRA = "it needs the otel extra; install nestguard[otel]"
+_NO_EXTRA = (
+    "it needs the otel extra; "
+    "in nestguard's clone, run `pip install '.[otel]'` or `uv tool install '.[otel]'`"
+)
 _NOT_TAKEN = (
     "the collector did not take it; check OTEL_EXPORTER_OTLP_ENDPOINT, "
     "which must accept OTLP over HTTP (usually port 4318)"
