@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nestguard.config import places
 from nestguard.policy.outcomes import Verdict
 from nestguard.policy.runs import Run
-from nestguard.policy.units import format_seconds, format_usd
+from nestguard.policy.units import format_cost, format_seconds
 
 MAX_CHARS = 30_000
 _CUT = "\n[cut]"
@@ -46,9 +46,7 @@ def answer_of(home: str, run: Run) -> str:
 
 
 def compose(root: Run, verdict: Verdict, answer: str, untold: int) -> Message:
-    cost = format_usd(root.subtree_spent)
-    if not root.subtree_exact:
-        cost = f"at least {cost}" if root.subtree_spent else "unknown"
+    cost = format_cost(root.subtree_spent, root.subtree_exact)
     began = time.strftime("%Y-%m-%d %H:%M", time.localtime(root.created))
     took = format_seconds(max(0, (root.ended or root.created) - root.created))
     lines = [

@@ -50,7 +50,7 @@ def gather(
     ledger: Ledger, period: Period, label: str | None, zone: Zone, trees: int, caps: list[Cap]
 ) -> Report:
     """The latest trees, and the latest of each bad outcome, which good ones must not crowd out."""
-    limits = {"day": None, "label": MAX_LABELS, "level": None}
+    limits = {"day": None, "job": MAX_LABELS, "label": MAX_LABELS, "level": None}
     spend = {by: costs.gather(ledger, by, period, label, zone, most) for by, most in limits.items()}
     tops: dict[str, Run] = {}
     for outcome in (None, *_TROUBLE):
