@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from nestguard.policy.outcomes import WrongCall
 
 MAX_TEXT_BYTES = 10_000_000
+# What word processors, web pages and Japanese keyboards put in place of TOML's own signs.
+_LOOKALIKES = {
+    **dict.fromkeys("\u2018\u2019\u201c\u201d\u201e", "a curly quote"),
+    **dict.fromkeys("\u00a0\u202f", "a no-break space"),
+    "\u3000": "a full-width space",
+    "\uff1d": "a full-width equals sign",
+}
 
 
 def _check_size(size: int, name: str) -> None:
@@ -86,4 +94,15 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise WrongCall(f"{path} is not valid TOML: {error}") from None
+        raise WrongCall(f"{path} is not valid TOML: {error}{_lookalike(text, error)}") from None
+
+
+def _lookalike(text: str, error: Exception) -> str:
+    """Names one where the parser stopped, or at the end of that line, as a closing quote is."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    row, column = map(int, place.groups()) if place else (0, 0)
+    line = text.split("\n")[row - 1]
+    for sign in (line[column - 1 : column], line[-1:]):
+        if sign in _LOOKALIKES:
+            return f"; that line has {_LOOKALIKES[sign]} (U+{ord(sign):04X}), so type a plain one"
+    return ""

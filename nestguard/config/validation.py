@@ -18,6 +18,11 @@ T = TypeVar("T", bound=Table)
 MAX_FAULTS_SHOWN = 3
 # Relative to the file that names them.
 PATH_KEYS = {"claude", "cwd", "handbook", "output_schema", "prompt_file"}
+# Options of `claude` that people take for keys.
+_CLAUDE_OPTIONS = {
+    *("add_dir", "agent", "agents", "append_system_prompt", "disallowed_tools", "max_turns"),
+    *("mcp_config", "output_format", "permission_mode", "settings", "system_prompt", "tools"),
+}
 
 
 class JobTable(Job, Limits):
@@ -48,16 +53,28 @@ def validate(schema: type[T], data: Mapping[str, Any], path: str) -> T:
 
 def _describe(fault: Mapping[str, Any], schema: type[Table]) -> str:
     keys = [str(key) for key in fault["loc"] if key not in ("[key]", "str", "list[str]")]
-    if fault["type"] != "extra_forbidden":
-        return f"{'.'.join(keys)}: {fault['msg'].removeprefix('Value error, ')}"
-    table, wrong = _table_at(schema, keys[:-1]), keys[-1].lower().replace("-", "_")
+    text = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "extra_forbidden":
+        text = _unknown(keys[-1].lower().replace("-", "_"), _table_at(schema, keys[:-1]))
+    elif fault["type"] == "dict_type":
+        example = 'on = "always", urls = [...]' if keys[-1] == "notify" else "KEY = VALUE"
+        text = f"this is a table; write it like {{ {example} }}"
+    return f"{'.'.join(keys)}: {text}"
+
+
+def _unknown(wrong: str, table: type[Table]) -> str:
     valid = table.FIELDS
     if wrong not in valid:
         for name, inner in _inner_tables(table):
             if wrong in inner.FIELDS:
-                return f"{'.'.join(keys)}: unknown key here; it belongs in a [{name}] table"
+                return f"unknown key here; it belongs in a [{name}] table"
     (nearest,) = difflib.get_close_matches(wrong, valid, 1, 0)
-    return f"{'.'.join(keys)}: unknown key; the nearest valid one is {nearest}"
+    named = f"the nearest valid one is {nearest}"
+    if wrong in _CLAUDE_OPTIONS and "claude_args" in valid:
+        flag = f"--{wrong.replace('_', '-')}"
+        return f'unknown key ({named}); for claude\'s option, write claude_args = ["{flag}", "..."]'
+    is_close = difflib.get_close_matches(wrong, [nearest]) or wrong in nearest.split("_")
+    return f"unknown key; {named}" if is_close else f"unknown key, and unlike any other ({named})"
 
 
 def _inner_tables(table: type[Table]) -> Iterator[tuple[str, type[Table]]]:
