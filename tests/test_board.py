@@ -12,6 +12,7 @@ import pytest
 from helpers import ledger_events, ledger_runs, run, wait_for, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scheduling_helpers import in_process
 
 from nestguard import Board, Refusal
 from nestguard.testing import bash, say
@@ -59,6 +60,24 @@ def test_the_examples_in_the_manual(offline):
     assert shown.split() == ["ch1", "ch2", "index"]
     audited = offline.nestguard("audit", "--log", "-", input=code["json"])
     assert re.findall(r"^\w+", audited.stdout, re.M) == ["partial_as_success", "stale_version"]
+
+
+def test_adding_and_moving_answer_in_json(offline):
+    def answer(*args):
+        done = in_process(offline, "task", *args, "--json")
+        return done.returncode, json.loads(done.stdout)
+
+    assert [answer("add", "a")[1]["added"] for _ in "12"] == [1, 0]
+    assert answer("add", "b", "--depends-on", "a")[1]["task"]["state"] == "blocked"
+    moves = [answer("move", name, "--from", "open", "--to", "failed") for name in "aabc"]
+    assert [(code, said["result"]) for code, said in moves] == [
+        (0, "moved"),
+        (0, "already"),
+        (1, "conflict"),
+        (2, "no_such_task"),
+    ]
+    empty = in_process(offline, "task", "inbox")
+    assert empty.stdout == "" and "no unread notes" in empty.stderr
 
 
 def test_32_processes_racing_for_500_tasks_lose_and_double_nothing(offline, board):

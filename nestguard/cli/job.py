@@ -18,9 +18,11 @@ from nestguard.policy.runs import Kind
 from nestguard.supervisor import lineage, reaper
 from nestguard.supervisor.request import Request
 
-_SCHEDULERS = click.Choice(["launchd", "systemd"], case_sensitive=False)
 _scheduler_option = click.option(
-    "--scheduler", type=_SCHEDULERS, help="By default launchd on macOS, and systemd elsewhere."
+    "--scheduler",
+    "--format",
+    type=click.Choice(["launchd", "systemd"], case_sensitive=False),
+    help="By default launchd on macOS, and systemd elsewhere.",
 )
 
 
@@ -68,13 +70,13 @@ def list_jobs(as_json: bool) -> None:
 
 @command.command("show")
 @click.argument("name")
-@click.option("--format", "form", type=_SCHEDULERS, help="By default the platform's.")
-def show(name: str, form: str | None) -> None:
+@_scheduler_option
+def show(name: str, scheduler: str | None) -> None:
     """Print the unit that `job install` would write."""
     from nestguard.jobs import installing
     from nestguard.jobs.unit import unit_for
 
-    settings, target = load(), installing.scheduler(form)
+    settings, target = load(), installing.scheduler(scheduler)
     unit = unit_for(settings, catalog.named(settings, name))
     texts = target.texts(unit)
     with target.reporting_faults():

@@ -1,18 +1,22 @@
 from __future__ import annotations
 
+import contextlib
+
 import click
 
-from nestguard.ledger import holds
+from nestguard.cli import diagnostics
+from nestguard.config import settings
+from nestguard.ledger import holds, listing
 from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import Cause
+from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.units import parse_label
 from nestguard.supervisor import lineage
 
 
-def one_label(name: str | None, label: str | None) -> str:
+def one_label(name: str | None, label: str | None, everything: bool) -> str:
     """The label that the argument or the option names; "" stands for everything."""
-    if name is not None and label is not None:
-        raise click.UsageError("name one label")
+    if (name is not None) + (label is not None) + everything > 1:
+        raise click.UsageError("name one label, or give --all")
     chosen = label if name is None else name
     try:
         return "" if chosen is None else parse_label(chosen)
@@ -23,13 +27,18 @@ def one_label(name: str | None, label: str | None) -> str:
 @click.command("pause")
 @click.argument("name", required=False, metavar="[LABEL]")
 @click.option("--label", metavar="NAME", help="The same as the argument.")
-def command(name: str | None, label: str | None) -> None:
+@click.option("--all", "everything", is_flag=True, help="The same as no label.")
+def command(name: str | None, label: str | None, everything: bool) -> None:
     """Refuse new runs, all or those of one label, until `nestguard resume`.
 
     Live runs go on; `nestguard stop` ends them.
     """
-    subject = one_label(name, label)
+    subject = one_label(name, label, everything)
     with Ledger() as ledger:
         lineage.require_owner(ledger, "pause")
         holds.place(ledger, holds.Hold(Cause.PAUSE, subject, None))
+        is_known = not subject or listing.latest(ledger, 1, label=subject)
     click.echo(f"paused {subject or 'everything'}")
+    with contextlib.suppress(Refusal, OSError):  # A broken configuration may well have the job.
+        if not is_known and subject not in settings.load().job_names:
+            diagnostics.say("warning", f"no run or job has the label {subject}; check its spelling")

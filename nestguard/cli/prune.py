@@ -2,16 +2,18 @@ from __future__ import annotations
 
 import click
 
-from nestguard.cli.looking import settled_ledger
+from nestguard.cli.looking import json_option, settled_ledger
 from nestguard.jobs.pruning import Pruning
 from nestguard.policy.outcomes import WrongCall
 from nestguard.reports.periods import parse_period
+from nestguard.reports.terminal import print_json
 from nestguard.supervisor import lineage
 
 
 @click.command("prune")
 @click.option(
     "--older-than",
+    "--days",
     "age",
     metavar="TIME",
     default="30d",
@@ -19,7 +21,8 @@ from nestguard.supervisor import lineage
     help="Days, an age such as 12h or 8w, or a date such as 2026-03-01.",
 )
 @click.option("--dry-run", is_flag=True, help="Say what would go, and drop nothing.")
-def command(age: str, dry_run: bool) -> None:
+@json_option
+def command(age: str, dry_run: bool, as_json: bool) -> None:
     """Drop the logs and answers of trees that ended long ago.
 
     Costs, verdicts, workspaces and live trees stay.
@@ -34,6 +37,9 @@ def command(age: str, dry_run: bool) -> None:
         lineage.require_owner(ledger, "prune")
         pruning = Pruning(ledger, before, dry_run)
         pruning.do()
+    if as_json:
+        print_json({"dry_run": dry_run, "runs": pruning.runs, "freed_bytes": pruning.freed_bytes})
+        return
     click.echo(
         f"{'would drop' if dry_run else 'dropped'} the logs of {pruning.runs:,} "
         f"run{'s' * (pruning.runs != 1)} ({pruning.freed_bytes / 1e6:,.1f} MB); all costs are kept"

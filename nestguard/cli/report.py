@@ -18,6 +18,7 @@ MAX_TREES = 10_000
 @click.option(
     "-o",
     "--output",
+    "--out",
     type=click.Path(dir_okay=False, allow_dash=True),
     default=DEFAULT_FILE,
     help=f"The file to write, {DEFAULT_FILE} by default; - is stdout.",

@@ -12,9 +12,10 @@ from nestguard.supervisor import lineage
 @click.command("resume")
 @click.argument("name", required=False, metavar="[LABEL]")
 @click.option("--label", metavar="NAME", help="The same as the argument.")
-def command(name: str | None, label: str | None) -> None:
+@click.option("--all", "everything", is_flag=True, help="The same as no label.")
+def command(name: str | None, label: str | None, everything: bool) -> None:
     """Lift one label's pause or, with no label, every pause and usage limit."""
-    subject = one_label(name, label)
+    subject = one_label(name, label, everything)
     with Ledger() as ledger:
         lineage.require_owner(ledger, "resume")
         standing = holds.standing(ledger)

@@ -15,6 +15,7 @@ from nestguard.reports import periods, run_tables, terminal, tree
 @click.option("--level", type=click.IntRange(0, 100), metavar="N", help="Only runs at this level.")
 @click.option(
     "--outcome",
+    "--status",
     type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False),
     help="Only runs that ended so.",
 )

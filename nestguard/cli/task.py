@@ -48,11 +48,22 @@ def _refuse(message: str, code: int) -> NoReturn:
     sys.exit(code)
 
 
+def _report(as_json: bool, text: str, /, **facts: object) -> None:
+    if as_json:
+        from nestguard.reports.terminal import print_json
+
+        print_json(facts)
+    else:
+        click.echo(text)
+
+
 @command.command("add")
 @click.argument("task", metavar="ID", required=False)
 @click.argument("text", default="")
 @click.option("--items", metavar="FILE", help="Add a task for each line; - is stdin.")
-@click.option("--after", metavar="ID", multiple=True, help="Must be done first. Repeatable.")
+@click.option(
+    "--after", "--depends-on", metavar="ID", multiple=True, help="Must be done first. Repeatable."
+)
 @click.option(
     "--max-attempts",
     metavar="N",
@@ -60,13 +71,15 @@ def _refuse(message: str, code: int) -> NoReturn:
     show_default=True,
     help="How often it may be claimed.",
 )
+@_json
 @_on_board
-def add(board: Board, task: str | None, items: str | None, **details: Any) -> None:
+def add(board: Board, task: str | None, items: str | None, as_json: bool, **details: Any) -> None:
     """Add a task. One that exists keeps its state, and gains the dependencies."""
     if task is not None and items is None:
         new = board.add(task, **details)
         found = board.get(task)
-        click.echo(f"added {found.id}" if new else f"{found.id} exists, and is {standing(found)}")
+        text = f"added {found.id}" if new else f"{found.id} exists, and is {standing(found)}"
+        _report(as_json, text, added=new, given=1, task=found._asdict())
     elif items is not None and task is None:
         from nestguard.config.text import lines
         from nestguard.supervisor import lineage
@@ -75,7 +88,8 @@ def add(board: Board, task: str | None, items: str | None, **details: Any) -> No
         names = list(itertools.islice(filter(str.strip, lines(items)), MAX_ITEMS + 1))
         if len(names) > MAX_ITEMS:
             raise WrongCall(f"{items} has over {MAX_ITEMS:,} lines; split it")
-        click.echo(f"added {board.add(names, **details)} of {len(names)}")
+        new = board.add(names, **details)
+        _report(as_json, f"added {new} of {len(names)}", added=new, given=len(names))
     else:
         raise click.UsageError("give either an ID or --items FILE")
 
@@ -94,27 +108,27 @@ def claim(board: Board, task: str | None, as_json: bool) -> None:
             _refuse(f"conflict: {task} is {standing(board.get(task))}; take another", CONFLICT)
         left = ", ".join(f"{count} {state}" for state, count in board.counts().items())
         _refuse(f"nothing to claim on the board {board.name}: {left or 'empty'}", NOTHING_TO_CLAIM)
-    if as_json:
-        from nestguard.reports.terminal import print_json
-
-        print_json(claimed._asdict())
-    else:
-        click.echo(claimed.id)
+    _report(as_json, claimed.id, **claimed._asdict())
 
 
 @command.command("move")
 @click.argument("task", metavar="ID")
 @click.option("--from", "old", metavar="STATE", required=True, help=f"One of {_STATES}.")
 @click.option("--to", "new", metavar="STATE", required=True, help="Any of those but blocked.")
+@_json
 @_on_board
-def move(board: Board, task: str, old: str, new: str) -> None:
-    """Change a task's state in one atomic step. Finding it changed already is a success."""
+def move(board: Board, task: str, old: str, new: str, as_json: bool) -> None:
+    """Change a task's state in one atomic step. Finding it changed already is a success.
+
+    In JSON, the result is moved, already, conflict or no_such_task.
+    """
     moved = board.move(task, old, new)
+    if moved or as_json:
+        _report(as_json, moved.message, **moved._asdict())
     if moved.result is MoveResult.CONFLICT:
         _refuse(f"conflict: {moved.message}", CONFLICT)
     if moved.result is MoveResult.NO_SUCH_TASK:
         _refuse(moved.message, NO_SUCH_TASK)
-    click.echo(moved.message)
 
 
 @command.command("list")
@@ -166,6 +180,9 @@ def inbox(board: Board, everything: bool, task: str | None, as_json: bool) -> No
         listed = [{**each._asdict(), "at": periods.iso_time(each.at)} for each in found]
         terminal.print_json({"board": board.name, "notes": listed})
         return
+    if not found:
+        unread = "" if everything or task is not None else "unread "
+        diagnostics.say("info", f"no {unread}notes on the board {board.name}")
     for each in found:
         to = f" to {each.recipient}" if each.recipient else ""
         about = f" on {each.task}" if each.task else ""
