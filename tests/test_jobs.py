@@ -173,6 +173,7 @@ def test_the_examples_in_the_manual(offline):
     offline.env["PATH"] += f":{offline.home}/.local/bin"
     offline.project = offline.home / "company"
     jobs, limits, by_command = blocks("docs/scheduling.md", "toml")
+    script(offline.project / "orchestrate.sh", "true")
     key = f'token_command = "echo {offline.env["ANTHROPIC_API_KEY"]}"\n'
     with Inbox() as inbox:
         configure(offline, key + re.sub(r'slack://[^"]*', inbox.url, jobs))

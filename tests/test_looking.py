@@ -154,6 +154,14 @@ def test_tables_fit_a_narrow_terminal_without_colour(world, command):
     assert max(map(cell_len, plain.splitlines())) <= 48
 
 
+def test_the_job_list_keeps_names_whole_on_a_narrow_terminal(offline):
+    jobs = '[jobs.dept-publishing-weekly]\nschedule = "@daily"\nprompt = "hi"\n[jobs.helper]'
+    write(offline.project / "nestguard.toml", jobs)
+    drawn = on_terminal(offline, "job", "list", columns=44, NO_COLOR="1")
+    assert "dept-publishing-weekly" in drawn and "outcome" not in drawn
+    assert re.search("helper .*settings only", drawn) and drawn.count("never run") == 1
+
+
 def test_japanese_lines_up_in_a_pipe(world):
     table = world.nestguard("costs", env={"COLUMNS": "20"}).stdout.splitlines()[:4]
     assert len({cell_len(line) for line in table}) == 1

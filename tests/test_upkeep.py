@@ -1,4 +1,4 @@
-"""`init`, `doctor` and `prune`."""
+"""`init`, `doctor`, `pause` and `prune`."""
 
 import json
 import os
@@ -68,6 +68,21 @@ def test_doctor_passes_a_sound_set_up_at_no_cost(offline):
         ("[limits]\nmax_dept = 2", {}, "configuration: .*max_depth"),
         ('notify.urls = "nonsense://made-up-secret"', {}, "notifications: address 1"),
         ('[jobs.a]\nschedule = "@daily"\nprompt = "hi"', {}, "job a: no tool list"),
+        ('[jobs.a]\nschedule = "@daily"', {}, "job a: .*prompt, prompt_file, brief or command"),
+        (
+            '[jobs.a]\nschedule = "@daily"\ncommand = ["./no.sh"]',
+            {},
+            "job a: .*no.sh was not found",
+        ),
+        ('[jobs.a]\nschedule = "@daily"\ncommand = "./nestguard.toml x"', {}, "job a: .*chmod"),
+        ('notify.urls = "http://127.0.0.1/made-up-secret"', {}, "notifications: .*jsons://"),
+        ("[jobs.a]\nmax_turns = 3", {}, r'configuration: .*claude_args = \["--max-turns"'),
+        ("zzz = 3", {}, r"configuration: .*unlike any other \(the nearest valid one is \w+"),
+        ('notify = "always"', {}, "configuration: .*notify: this is a table"),
+        ("model = \u201copus\u201d", {}, "configuration: .*a curly quote"),
+        ('model = "opus\u201d\n', {}, "configuration: .*a curly quote"),
+        ("model\u00a0= 'opus'", {}, "configuration: .*a no-break space"),
+        ("\n\u3000model = 'opus'", {}, "configuration: .*a full-width space"),
     ],
 )
 def test_doctor_names_each_fault(offline, toml, env, fault):
@@ -75,6 +90,28 @@ def test_doctor_names_each_fault(offline, toml, env, fault):
     done = in_process(offline, "doctor", env=env)
     assert done.returncode == 1 and re.search(f"fault +{fault}", done.stdout)
     assert "made-up-secret" not in done.stdout and "ok       ledger" in done.stdout
+
+
+def test_doctor_says_once_what_holds_for_many_jobs(offline):
+    Schedulers(offline)
+    jobs = (f'[jobs.{name}]\nschedule = "@daily"\ncommand = ["true"]\n' for name in "ab")
+    configure(offline, f"[notify]\n{''.join(jobs)}")
+    said = "\n".join(found(offline, "warning"))
+    assert "jobs a, b: it is not installed; run `nestguard job install --all`" in said
+    assert "no urls and no command" in said
+    assert in_process(offline, "job", "install", "--all", "--format", "launchd").returncode == 0
+    said = "\n".join(found(offline, "warning"))
+    assert "jobs a, b: in launchd's environment, claude is not logged in" in said
+    assert not found(offline, "fault")
+
+
+def test_a_label_that_nothing_has_is_paused_with_a_warning(offline):
+    configure(offline, JOB)
+    assert in_process(offline, "pause", "weekly").stderr == ""
+    assert "no run or job has the label wekly" in in_process(offline, "pause", "wekly").stderr
+    assert in_process(offline, "pause", "weekly", "--all").returncode == 2
+    assert in_process(offline, "pause", "--all").stdout == "paused everything\n"
+    assert in_process(offline, "resume", "--all").stdout.count("resumed") == 3
 
 
 def test_doctor_goes_on_past_a_corrupt_ledger(offline):
@@ -143,6 +180,7 @@ def test_prune_drops_old_logs_and_keeps_the_costs(offline):
     long = write(offline.state / "logs/long.log", "x" * KEPT_BYTES + "the end")
     costs = offline.json("costs")["rows"]
     assert "would drop the logs of 1 run " in offline.nestguard("prune", "--dry-run").stdout
+    assert offline.json("prune", "--dry-run", "--days", "30")["runs"] == 1
     assert old.exists() and stale.read_text() == "words"
     assert offline.nestguard("prune").returncode == 0
     assert not old.exists() and (new / "log.jsonl").exists() and stale.read_text() == ""

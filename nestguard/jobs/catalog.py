@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 
-from nestguard.config.schema import argv_of
+from nestguard.config.schema import Job, argv_of
 from nestguard.config.settings import FILE_NAME, Settings
 from nestguard.policy.outcomes import WrongCall
 from nestguard.policy.runs import Kind
 from nestguard.policy.units import parse_label
 from nestguard.supervisor import engine
 from nestguard.supervisor.plan import parsed
-from nestguard.supervisor.request import Request
+from nestguard.supervisor.request import Options, Request
 
 CONFIG_VARIABLE = "NESTGUARD_CONFIG"
+# Every run finds these on its PATH.
+_SHIMMED = ("claude", "nestguard")
 
 
 def label_of(name: str) -> str:
@@ -42,6 +45,11 @@ def scheduled(settings: Settings) -> list[str]:
     return [name for name in settings.job_names if settings.job(name).schedule]
 
 
+def has_work(job: Job) -> bool:
+    """A table without any only holds settings for the runs of its label."""
+    return bool(job.prompt or job.prompt_file or job.brief or job.command)
+
+
 def file_of(settings: Settings, name: str) -> str:
     return str(settings.stated(name)["file"])
 
@@ -53,17 +61,38 @@ def folder_of(settings: Settings, name: str) -> str:
 def prepare(settings: Settings, name: str, *, dry_run: bool = False) -> Request:
     """Points this process at the job's own file, so that it runs alike from every folder."""
     os.environ[CONFIG_VARIABLE] = file_of(settings, name)
-    command = settings.job(name).command
-    kind, argv = (Kind.EXEC, argv_of(command)) if command else (Kind.CLAUDE, ["-p"])
-    folder = folder_of(settings, name)
-    return Request(kind, name, argv, {"cwd": folder, "dry_run": dry_run}, exclusive=True)
+    job, refusal = settings.job(name), None
+    if not has_work(job):
+        mend = "give it a prompt, prompt_file, brief or command"
+        refusal = WrongCall(f"[jobs.{name}] has nothing to run; {mend}")
+    kind, argv = (Kind.EXEC, argv_of(job.command)) if job.command else (Kind.CLAUDE, ["-p"])
+    options: Options = {"cwd": folder_of(settings, name), "dry_run": dry_run}
+    return Request(kind, name, argv, options, exclusive=True, refusal=refusal)
 
 
-def obstacle(settings: Settings, name: str) -> str | None:
-    """Why a run of the job would be refused before it starts, found at no cost."""
+def obstacle(settings: Settings, name: str, path: str | None = None) -> str | None:
+    """Why a run of the job could not start, found at no cost. `path` stands for our PATH."""
     with variable(CONFIG_VARIABLE, None):
         result = engine.run(prepare(settings, name, dry_run=True))
-    return None if result.ok else result.reason
+    return _missing_program(settings, name, path) if result.ok else result.reason
+
+
+def _missing_program(settings: Settings, name: str, path: str | None) -> str | None:
+    from shutil import which
+
+    command = settings.job(name).command
+    if isinstance(command, str):
+        # Of a shell line, only a plain path at its start is surely a program.
+        command = re.findall(r"^\s*([\w.-]*/[\w./-]+)(?:\s|$)", command)
+    if not command or (program := command[0]) in _SHIMMED:
+        return None
+    if "/" in program:
+        program = os.path.join(folder_of(settings, name), program.removeprefix("./"))
+    if which(program, path=(settings.secret("env", name) or {}).get("PATH", path)):
+        return None
+    if "/" in program and os.path.isfile(program):
+        return f"its command {program} is not executable; run chmod +x on it"
+    return f"its command {program} was not found; correct it"
 
 
 @contextlib.contextmanager

@@ -79,15 +79,17 @@ def _notifications(settings: Settings) -> Iterator[Finding]:
             urls.setdefault(url, delivery.url_name(index) + f" of {label}" * bool(label))
     unknown = [name for url, name in urls.items() if delivery.sender_for(url) is None]
     for name in unknown:
-        mend = "write it as Apprise's documentation does, such as slack://TokenA/TokenB/TokenC"
-        yield Finding("fault", topic, f"{name}: {delivery.UNKNOWN_URL}", mend)
+        yield Finding("fault", topic, f"{name}: {delivery.UNKNOWN_URL}")
     for path in settings.files:
         holds_one = any(table.urls for table in targets.read([path], labels).values())
         if holds_one and os.stat(path).st_mode & 0o044:
             text = f"other users can read the addresses in {path}"
             yield Finding("warning", topic, text, f"run `chmod 600 {shlex.quote(path)}`")
     unheard = [name for name in catalog.scheduled(settings) if name not in tables]
-    if unheard:
+    if not tables and any(settings.sets("notify", label) for label in labels):
+        text = "the notify table has no urls and no command, so nobody is told"
+        yield Finding("warning", topic, text, "add one of them")
+    elif unheard:
         more = f" and {len(unheard) - 1} more" * (len(unheard) > 1)
         text = f"nobody is told of a failure of {unheard[0]}{more}"
         yield Finding("warning", topic, text, "add a [notify] table with urls or a command")

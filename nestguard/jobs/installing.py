@@ -42,7 +42,7 @@ def checked_units(
     for unit in units:
         wanted, found = target.texts(unit), target.found(unit.name)
         if reason := catalog.obstacle(settings, unit.name):
-            raise WrongCall(f"{unit.name} would be refused at every run: {reason}")
+            raise WrongCall(f"{unit.name} could never run: {reason}")
         other = present.get(unit.name)
         if other and os.path.exists(other.config) and not is_from(other, settings.files):
             raise WrongCall(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from nestguard.claude import program
@@ -32,6 +32,9 @@ class JobChecks:
         self._agents = list(old_agents.others())
 
     def findings(self) -> Iterator[Finding]:
+        return _merged(self._of_each_job())
+
+    def _of_each_job(self) -> Iterator[Finding]:
         scheduled = catalog.scheduled(self._settings)
         for job in overview.standings(self._ledger, self._settings):
             topic = f"job {job.name}"
@@ -49,7 +52,8 @@ class JobChecks:
                 yield Finding("fault", f"job {name}", text, _command("uninstall", name))
 
     def _job(self, topic: str, job: Standing) -> Iterator[Finding]:
-        if reason := catalog.obstacle(self._settings, job.name):
+        path = self._units[job.name][1].env["PATH"] if job.scheduler else None
+        if reason := catalog.obstacle(self._settings, job.name, path):
             yield Finding("fault", topic, reason)
         yield from self._twins(topic, job)
         yield from self._privacy(topic, job)
@@ -67,7 +71,6 @@ class JobChecks:
             yield Finding("fault", topic, str(refusal))
 
     def _unit(self, topic: str, job: Standing, host: Scheduler, unit: Unit) -> Iterator[Finding]:
-        own = self._settings.job(job.name)
         needed = [unit.argv[0], *[log_folder(unit.home)] * isinstance(host, Launchd)]
         gone = [path for path in needed if not os.path.exists(path)]
         faults = [f"its unit needs {path}, which is gone" for path in gone]
@@ -79,18 +82,23 @@ class JobChecks:
             faults.append(f"{host.name} has not loaded it")
         for fault in faults:
             yield Finding("fault", topic, fault, _command("install", job.name))
-        if not own.command:
-            shell = environment.inherited()
-            bare = {name: shell[name] for name in ("USER", "LOGNAME") if name in shell} | unit.env
-            del bare[SCHEDULE_VARIABLE]
-            chosen = unit.env.get("NESTGUARD_CLAUDE") or own.claude
-            with (
-                catalog.variable("NESTGUARD_CLAUDE", chosen),
-                catalog.variable("PATH", bare["PATH"]),
-            ):
+        level, _, text, mend = self._login(topic, job.name, unit)
+        if level == "fault" and self._settings.job(job.name).command:
+            level, text = "warning", f"{text}, which matters if the command starts claude"
+        yield Finding(level, topic, f"in {host.name}'s environment, {text}", mend)
+
+    def _login(self, topic: str, label: str, unit: Unit) -> Finding:
+        shell = environment.inherited()
+        bare = {name: shell[name] for name in ("USER", "LOGNAME") if name in shell} | unit.env
+        del bare[SCHEDULE_VARIABLE]
+        chosen = unit.env.get("NESTGUARD_CLAUDE") or self._settings.job(label).claude
+        with catalog.variable("NESTGUARD_CLAUDE", chosen), catalog.variable("PATH", bare["PATH"]):
+            try:
                 claude = program.locate()
-            finding = self._logins.check(topic, job.name, claude, bare)
-            yield finding._replace(text=f"in {host.name}'s environment, {finding.text}")
+            except Refusal as refusal:
+                text, _, mend = str(refusal).rpartition("; ")
+                return Finding("fault", topic, text, mend)
+        return self._logins.check(topic, label, claude, bare)
 
     def _twins(self, topic: str, job: Standing) -> Iterator[Finding]:
         for agent in self._agents:
@@ -110,6 +118,19 @@ class JobChecks:
             if folder.is_relative_to(guarded):
                 text = f"macOS may keep a scheduled job out of {guarded}, also after an update"
                 yield Finding("warning", topic, text, "move the job's folder out of it")
+
+
+def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:
+    """What holds for several jobs is said once."""
+    alike: dict[Finding, dict[str, Finding]] = {}
+    for finding in findings:
+        name, mend = finding.topic.removeprefix("job "), finding.mend
+        for verb, many in (("install", "--all"), ("run", "NAME"), ("uninstall", "NAME")):
+            mend = mend.replace(_command(verb, name), _command(verb, many))
+        alike.setdefault(finding._replace(topic="", mend=mend), {})[name] = finding
+    for shared, by_job in alike.items():
+        first, *more = by_job.values()
+        yield shared._replace(topic=f"jobs {', '.join(by_job)}") if more else first
 
 
 def _command(verb: str, name: str) -> str:

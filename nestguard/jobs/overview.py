@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from nestguard.config.settings import Settings
-from nestguard.jobs import installing
+from nestguard.jobs import catalog, installing
 from nestguard.ledger import holds, upkeep
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause
@@ -32,12 +32,14 @@ class Standing(NamedTuple):
     overdue_since: datetime | None
     scheduler: str | None
     paused: bool
+    has_work: bool
 
     @property
     def remarks(self) -> list[str]:
         facts = {
             "overdue": self.overdue_since,
-            "never run": self.last is None,
+            "never run": self.has_work and self.last is None,
+            "settings only": not self.has_work,
             "paused": self.paused,
             "not installed": self.schedule and not self.scheduler,
         }
@@ -63,7 +65,8 @@ def standings(ledger: Ledger, settings: Settings) -> list[Standing]:
             due = next_firing(schedule, datetime.fromtimestamp(max(marks, default=now)))
             missed = due if due.timestamp() + GRACE_SECONDS < now else None
         is_paused = bool(paused & {"", name})
-        found.append(Standing(name, schedule, last, upcoming, missed, scheduler, is_paused))
+        works = catalog.has_work(settings.job(name))
+        found.append(Standing(name, schedule, last, upcoming, missed, scheduler, is_paused, works))
     return found
 
 
@@ -100,6 +103,5 @@ def _row(job: Standing) -> list[object]:
 
 def print_table(jobs: list[Standing]) -> None:
     headers = ("job", "schedule", "last run", "outcome", "cost", "next run", "remarks")
-    terminal.print_table(
-        headers, map(_row, jobs), right=["cost"], optional=["last run", "schedule"]
-    )
+    optional = ("next run", "cost", "last run", "schedule")
+    terminal.print_table(headers, map(_row, jobs), right=["cost"], optional=optional)

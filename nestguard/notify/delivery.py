@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 # For all targets together, and less than the time that a unit allows between SIGTERM and SIGKILL.
 DELIVERY_SECONDS = 20
-UNKNOWN_URL = "Apprise does not understand this address"
+UNKNOWN_URL = (
+    "Apprise does not understand this address; write it like slack://TokenA/TokenB/TokenC or, "
+    "for a plain webhook, with jsons:// in place of https:// and json:// in place of http://"
+)
 _SILENT = f"no answer in {DELIVERY_SECONDS}s"
 
 

@@ -77,8 +77,8 @@ def print_table(
     right: Collection[str] = (),
     optional: Sequence[str] = (),
 ) -> None:
-    """The columns in `right` hold figures. A narrow terminal drops those in `optional`, last
-    first, and then wraps; a pipe gets everything, one row on a line."""
+    """The columns in `right` hold figures. A narrow terminal drops empty columns, then those in
+    `optional`, last first, and then wraps; a pipe gets everything, one row on a line."""
     if sys.stdout.isatty():
         console().print(table(headers, rows, console().width, right=right, optional=optional))
     else:
@@ -98,7 +98,9 @@ def table(
     from rich.segment import Segment, Segments
     from rich.style import Style
 
-    columns, expendable = _columns(headers, rows), list(optional)
+    columns = _columns(headers, rows)
+    empty = [column.header for column in columns if not any(map(str, column.cells[1:]))]
+    expendable = [*optional, *empty]
     while sum(column.width + len(_GAP) for column in columns) - len(_GAP) > width:
         if not expendable:
             return _wrapping(columns, right, width)
@@ -141,14 +143,20 @@ def _aligned(columns: Sequence[_Column], right: Collection[str]) -> Iterable[Seq
 
 
 def _wrapping(columns: Sequence[_Column], right: Collection[str], width: int) -> RenderableType:
+    from rich.cells import cell_len
     from rich.table import Table
 
     drawn = Table(box=None, pad_edge=False, show_header=False)
-    for column in columns:
+    words = [
+        max(cell_len(word) for cell in c.cells for word in cell.text.split(" ")) for c in columns
+    ]
+    words_fit = sum(words) + len(_GAP) * (len(columns) - 1) <= width
+    for column, longest_word in zip(columns, words, strict=True):
+        # Short columns, such as ids and amounts, stay whole. So do names, if there is room.
+        is_short = column.width + len(_GAP) <= width / len(columns)
         drawn.add_column(
             justify="right" if column.header in right else "left",
-            # Short columns, such as ids and amounts, stay whole.
-            no_wrap=column.width + len(_GAP) <= width / len(columns),
+            no_wrap=is_short or (words_fit and column.width == longest_word),
             overflow="fold",
         )
     for row in zip(*(column.cells for column in columns), strict=True):
