@@ -1,8 +1,8 @@
 """A `claude` for faults that the real one cannot be made to show, and for load.
 
-The first argument is JSON. Keys: `fault` (see below), `usd` (the cost of an answer), `lacks`
-(control requests to reject) and `flood_mb` (events to print first). It answers with its prompt,
-and reports an error if that holds "FAIL".
+The first argument is JSON. Keys: `fault` (see below), `usd` (the cost of an answer), `version`,
+`lacks` (control requests to reject) and `flood_mb` (events to print first).
+It answers with its prompt, and reports an error if that holds "FAIL".
 """
 
 import json
@@ -34,6 +34,7 @@ def control(message):
     subtype = message["request"]["subtype"]
     answers = {
         "initialize": {"account": {"apiKeySource": "ANTHROPIC_API_KEY", "tokenSource": "none"}},
+        "get_binary_version": {"version": behaviour.get("version", "2.1.358")},
         "list_permission_rules": {"state": {"managedOnly": True, "rules": []}},
         "get_usage": {"session": {"total_cost_usd": total(), "model_usage": usage}},
     }
@@ -60,6 +61,7 @@ def answer(prompt):
         hang()
 
 
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 if fault == "hang at start":
     hang()
 if fault == "garbage":

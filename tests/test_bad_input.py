@@ -220,3 +220,8 @@ def test_a_scheduler_s_bare_environment_is_completed(offline):
 def test_a_folder_whose_name_is_not_utf_8(offline):
     os.mkdir(b"caf\xe9")
     assert_refused(offline, run(offline, "a", "hi", cwd=b"caf\xe9"), 2, "is not UTF-8; rename it")
+
+
+def test_a_claude_that_is_too_old(offline):
+    done = run(offline, "a", "hi", env=stand_in(offline, version="2.1.222"))
+    assert_refused(offline, done, 2, "2.1.222 is older than 2.1.283")

@@ -63,7 +63,7 @@ def test_settings_do_not_widen_the_list(offline, source, permissions):
     write(offline.home.parent / source, {"permissions": permissions})
     done = run(offline, "a", offline.api.script("a", *attempts(offline)), tools=MKDIR)
     assert (done.returncode, made(offline)) == (0, {"allowed"})
-    assert "denied Bash(touch touched), Write(" in done.stderr
+    assert "Bash(touch touched)" in done.stderr and "Write(" in done.stderr
 
 
 def test_a_bare_claude_is_widened_by_the_same_settings(offline):

@@ -187,3 +187,11 @@ def test_every_subcommand_of_claude_is_known_to_spend_nothing_or_is_refused(offl
     assert "mcp" in listed and listed <= arguments.FREE_COMMANDS | arguments.UNSUPERVISED_COMMANDS
     done = offline.nestguard("exec", "--label", "a", "--", "claude", "ultrareview")
     assert done.returncode == 2 and "cannot be supervised" in done.stderr
+
+
+def test_the_shell_cannot_reach_the_api_even_under_a_name_that_the_scan_does_not_know(offline):
+    (offline.home / "helper").symlink_to(offline.claude)
+    offline.api.script("b", DONE)
+    command = "CLAUDE_CODE_MAX_RETRIES=0 ~/helper --bare -p '[[b]]'"
+    run(offline, "a", offline.api.script("a", bash(command), DONE))
+    assert offline.api.seen("b") == [] and "API" in offline.api.requests[-1].tool_results[0]

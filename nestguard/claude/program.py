@@ -12,6 +12,9 @@ from nestguard.policy.outcomes import Cause, Refusal
 # A file of this name marks a folder of nestguard's own shims.
 SHIM_MARK = ".nestguard-shims"
 
+# The oldest that the tests pass on. Some older ones ignore the subagent limits.
+OLDEST_VERSION = (2, 1, 283)
+
 _USUAL_FOLDERS = ("~/.local/bin", "~/.claude/local", "/opt/homebrew/bin", "/usr/local/bin")
 _PROGRAM = r"(^|/)claude(\.exe)?$|/claude/versions/[^/]+$|/claude-code/cli\.js$"
 _BADGE = r"--disallowedTools=Bash\(nestguard-run (\w+)\)"
@@ -42,6 +45,15 @@ def locate(pinned: str | None = None) -> str:
     if not _runnable(path):
         raise Refusal(Cause.NOT_EXECUTABLE, f"{path} is no executable; correct NESTGUARD_CLAUDE")
     return path
+
+
+def too_old(version: str) -> str | None:
+    """What to say about a version that is known to be unsupported."""
+    found = re.match(r"(\d+)\.(\d+)\.(\d+)", version)
+    if found is None or tuple(map(int, found.groups())) >= OLDEST_VERSION:
+        return None
+    oldest = ".".join(map(str, OLDEST_VERSION))
+    return f"Claude Code {found[0]} is older than {oldest}, which nestguard's guards need"
 
 
 def badge(run_id: str) -> str:

@@ -43,7 +43,6 @@ class Transcript:
         self.meter = meter
         self.model = "unknown"
         self.session_id = ""
-        self.version = ""
         self.result: Event | None = None
         self.first_error: Event | None = None
         self.has_cost = False
@@ -170,7 +169,6 @@ class Transcript:
                 self.prompted()
                 self.model = str(event.get("model", self.model))
                 self.session_id = str(event.get("session_id", ""))
-                self.version = str(event.get("claude_code_version", ""))
             case "session_state_changed":
                 self.reports_idle, self.idle = True, event.get("state") == "idle"
             case "background_tasks_changed" if isinstance(event.get("tasks"), list):

@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nestguard.claude import login
+from nestguard.claude.program import too_old
 from nestguard.config.settings import Settings
 from nestguard.jobs.findings import Finding
 from nestguard.policy.outcomes import Cause, Refusal, one_line
 from nestguard.supervisor.secrets import fetch_credential
 
-TESTED_VERSION = (2, 1, 358)
 ANSWER_SECONDS = 20
 
 
@@ -44,11 +44,9 @@ def check_version(program: str, env: Mapping[str, str]) -> Finding:
         said = one_line(done.stderr or done.stdout, 100)
         text = f"{program} gives no version, but says {said!r}"
         return Finding("fault", "claude", text, "reinstall Claude Code, or set NESTGUARD_CLAUDE")
-    text = f"{found[0]} at {program}"
-    if tuple(map(int, found.groups())) < TESTED_VERSION:
-        text += f" is older than {'.'.join(map(str, TESTED_VERSION))}, on which nestguard is tested"
-        return Finding("warning", "claude", text, "run `claude update`")
-    return Finding("ok", "claude", text)
+    if fault := too_old(found[0]):
+        return Finding("fault", "claude", f"{fault} ({program})", "run `claude update`")
+    return Finding("ok", "claude", f"{found[0]} at {program}")
 
 
 class Logins:

@@ -52,8 +52,7 @@ class Conversation:
 
     def _judge(self, session: Session, code: int, started: Launch) -> Verdict:
         node, run, seen = self._node, self._node.run, session.seen
-        version = seen.version or run.claude_version
-        runs.update(node.ledger, run, session_id=seen.session_id, claude_version=version)
+        runs.update(node.ledger, run, session_id=seen.session_id)
         if session.lingered:
             code = 0
             node.notice("claude did not exit after its result, so it was killed")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from nestguard.claude import ceiling, login, protocol
+from nestguard.claude import ceiling, login, program, protocol
 from nestguard.claude.launch import Launch
 from nestguard.ledger import runs
 from nestguard.policy.outcomes import Cause, Refusal, WrongCall
@@ -41,6 +41,7 @@ def shake(node: Node, started: Launch, ask: Ask) -> Terms:
     if started.needs_managed_rules:
         requests["list_permission_rules"] = {}
     hello, settings, *listed = ask(requests)
+    version = _checked_version(hello, ask)
     right = (
         ceiling.amended(started, (listed[0] or {}).get("state"), node.env) if listed else started
     )
@@ -65,12 +66,19 @@ def shake(node: Node, started: Launch, ask: Ask) -> Terms:
     assert node.run.rights is not None
     # The owner's deny rules for this folder hold for descendants in other folders too.
     rights = node.run.rights._replace(deny=started.deny)
-    version = str((hello or {}).get("claude_code_version", ""))
     runs.update(node.ledger, node.run, billing=route, rights=rights, claude_version=version)
     if started.carried_settings is not None:
         node.notice(ceiling.SETTINGS_OFF_NOTICE)
     exact_readings = login.exact_readings_are_local(account)
     return Terms(meter, exact_readings, gated and not started.line.has("--bare"))
+
+
+def _checked_version(hello: Answer, ask: Ask) -> str:
+    version = (hello or {}).get("claude_code_version")
+    version = str(version or (ask({"get_binary_version": {}})[0] or {}).get("version", ""))
+    if fault := program.too_old(version):
+        raise WrongCall(f"{fault}; run `claude update`")
+    return version
 
 
 def _mcp_servers(node: Node, started: Launch, ask: Ask) -> list[dict[str, Any]]:

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# Replies are priced through their output tokens, at the list price of the CLI's default model.
-USD_PER_OUTPUT_TOKEN = 20 / 1_000_000
 DEFAULT_USD = 0.01
 
 _MARK = re.compile(r"\[\[([^\[\]\n]+)\]\]")
@@ -24,10 +22,6 @@ class Reply:
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
     delay: float = 0.0
-
-    @property
-    def output_tokens(self) -> int:
-        return round(self.usd / USD_PER_OUTPUT_TOKEN)
 
 
 def say(text: str, *, usd: float = DEFAULT_USD, delay: float = 0.0) -> Reply:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import threading
 import time
 import uuid
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any, Self
 
-from nestguard.testing.replies import USD_PER_OUTPUT_TOKEN, Reply, Request, say
+from nestguard.testing.replies import Reply, Request, say
 
 Step = Reply | Callable[[Request], Reply]
 
@@ -104,9 +105,11 @@ class _Handler(BaseHTTPRequestHandler):
             body = {"type": "error", "error": {"type": kind, "message": reply.text}}
             self._send(reply, "application/json", json.dumps(body))
             return
-        events = _events(reply, request.body["model"])
+        price = _usd_per_output_token(model := request.body["model"])
+        tokens = round(reply.usd / price)
+        events = _events(reply, model, tokens)
         stream = "".join(f"event: {e['type']}\ndata: {json.dumps(e)}\n\n" for e in events)
-        request.billed_usd = reply.output_tokens * USD_PER_OUTPUT_TOKEN
+        request.billed_usd = tokens * price
         try:
             self._send(reply, "text/event-stream", stream)
         except ConnectionError:
@@ -121,7 +124,12 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body.encode())
 
 
-def _events(reply: Reply, model: str) -> Iterator[dict[str, Any]]:
+def _usd_per_output_token(model: str) -> float:
+    """Claude Code's list price for its default models: today's, and that of older versions."""
+    return (25 if re.match(r"claude-opus-(4-[5-9]|5$)", model) else 20) / 1_000_000
+
+
+def _events(reply: Reply, model: str, output_tokens: int) -> Iterator[dict[str, Any]]:
     message: dict[str, Any] = {
         "id": f"msg_{uuid.uuid4().hex}",
         "type": "message",
@@ -145,6 +153,6 @@ def _events(reply: Reply, model: str) -> Iterator[dict[str, Any]]:
     yield {
         "type": "message_delta",
         "delta": {"stop_reason": "tool_use" if reply.calls else "end_turn"},
-        "usage": {"output_tokens": reply.output_tokens},
+        "usage": {"output_tokens": output_tokens},
     }
     yield {"type": "message_stop"}
