@@ -195,3 +195,9 @@ def test_the_shell_cannot_reach_the_api_even_under_a_name_that_the_scan_does_not
     command = "CLAUDE_CODE_MAX_RETRIES=0 ~/helper --bare -p '[[b]]'"
     run(offline, "a", offline.api.script("a", bash(command), DONE))
     assert offline.api.seen("b") == [] and "API" in offline.api.requests[-1].tool_results[0]
+
+
+def test_a_child_without_the_variable_still_gets_the_roots_claude(offline):
+    child = "env -u NESTGUARD_CLAUDE " + call("b", "hi", "--dry-run")
+    done = offline.nestguard("exec", "--label", "a", "--", "sh", "-c", child)
+    assert f"command:    {offline.claude} -p" in done.stdout

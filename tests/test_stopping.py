@@ -268,3 +268,15 @@ def test_a_kill_during_the_check_leaves_the_cost_exact(offline):
         (137, True),
         (143, True),
     ]
+
+
+def test_a_long_command_of_a_subagents_subagent_is_no_stall(offline):
+    configure(offline, "[limits]\nsubagent_depth = 2\nstall_timeout = 0.75")
+
+    def delegate(mark):
+        return tool("Agent", description="d", prompt=mark, run_in_background=False)
+
+    offline.api.script("c", bash("sleep 3.3"), FINE)
+    offline.api.script("b", delegate("[[c]]"), FINE)
+    done = run(offline, "a", offline.api.script("a", delegate("[[b]]"), FINE), tools="Agent,Bash")
+    assert (done.returncode, len(offline.api.seen("c"))) == (0, 2)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from nestguard.claude import arguments
 from nestguard.policy.outcomes import Cause, Refusal
 
+VARIABLE = "NESTGUARD_CLAUDE"
 # A file of this name marks a folder of nestguard's own shims.
 SHIM_MARK = ".nestguard-shims"
 
@@ -30,16 +31,20 @@ def _runnable(path: str) -> bool:
     return os.path.isfile(path) and os.access(path, os.X_OK)
 
 
+def chosen() -> str | None:
+    """The path in NESTGUARD_CLAUDE. A bare `claude` there is to be looked for as usual."""
+    named = os.environ.get(VARIABLE) or "claude"
+    return None if named == "claude" else os.path.abspath(os.path.expanduser(named))
+
+
 def locate(pinned: str | None = None) -> str:
     """NESTGUARD_CLAUDE, else the pinned path, else from PATH and the usual install folders."""
-    chosen = os.environ.get("NESTGUARD_CLAUDE") or pinned
-    if chosen is None or chosen == "claude":
+    if (path := chosen() or pinned) is None:
         if found := next(filter(_runnable, _candidates()), None):
             return found
         raise Refusal(
             Cause.NOT_FOUND, "claude was not found; install Claude Code, or set NESTGUARD_CLAUDE"
         )
-    path = os.path.abspath(os.path.expanduser(chosen))
     if not os.path.exists(path):
         raise Refusal(Cause.NOT_FOUND, f"claude was not found at {path}; correct NESTGUARD_CLAUDE")
     if not _runnable(path):

@@ -80,6 +80,14 @@ class Transcript:
     def is_at_rest(self) -> bool:
         return self.idle and not self.in_turn and not self.background_tasks
 
+    def passes_gate(self, call: Mapping[str, Any], *, entering: bool) -> None:
+        """The calls of subagents' subagents are not in the stream; this is all we see of them."""
+        ident = str(call.get("tool_use_id"))
+        if entering:
+            self.open_calls.setdefault(ident, describe_call(call.get("tool_name"), None))
+        else:
+            self.open_calls.pop(ident, None)
+
     def overlook(self, ident: str) -> None:
         """Count a call's denial neither as a notice nor as giving up."""
         self._denied.add(ident)

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 import shlex
 import tempfile
 from pathlib import Path
@@ -64,7 +63,7 @@ def _claude() -> Path:
     try:
         return Path(program.locate())
     except Refusal:
-        if "NESTGUARD_CLAUDE" in os.environ or (bundled := bundled_claude()) is None:
+        if program.chosen() or (bundled := bundled_claude()) is None:
             raise
         return bundled
 

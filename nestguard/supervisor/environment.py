@@ -6,6 +6,7 @@ import os
 import pwd
 from collections.abc import Mapping
 
+from nestguard.claude import program
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.program import SHIM_MARK
 from nestguard.notify import traces
@@ -28,6 +29,8 @@ def inherited() -> dict[str, str]:
         except KeyError:
             known = {"HOME": "/"}
         env.update({name: env.get(name) or value for name, value in known.items()})
+    if claude := program.chosen():
+        env[program.VARIABLE] = claude  # absolute, since a run may change its folder
     if env.get(TRAP_VARIABLE) == TRAP:
         del env[TRAP_VARIABLE]
     return env

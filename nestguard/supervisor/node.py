@@ -149,7 +149,7 @@ class Node(contextlib.ExitStack):
             on_tick()
 
     def _stop_unguarded_claudes(self, family: Family) -> None:
-        known = self.plan.launch.program if self.plan.launch else os.environ.get("NESTGUARD_CLAUDE")
+        known = self.plan.launch.program if self.plan.launch else program.chosen()
         for process, command in family.commands():
             if program.is_session(command, known):
                 owner = runs.find(self.ledger, program.badge_of(command) or "")

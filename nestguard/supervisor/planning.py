@@ -6,7 +6,7 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from nestguard.claude import ceiling, launch
+from nestguard.claude import ceiling, launch, program
 from nestguard.config.settings import Settings, find_files, load_files
 from nestguard.config.text import check_name
 from nestguard.ledger import runs
@@ -59,7 +59,11 @@ def settings_for(
     if above:
         return Settings(runs.stored_settings(ledger, above[0].settings)), []
     files, notices = find_files(cwd)
-    return load_files(files).for_tree(label), notices
+    settings = load_files(files).for_tree(label)
+    if chosen := program.chosen():
+        # For descendants that have lost the variable.
+        settings.values["claude"] = chosen
+    return settings, notices
 
 
 def _check_files(plan: Plan) -> None:

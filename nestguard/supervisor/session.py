@@ -192,6 +192,7 @@ class Session:
         if node.check_for_stop():
             return  # Unanswered, the gate keeps `claude` from making another request.
         call, reply = request.get("input") or {}, {}
+        self.seen.passes_gate(call, entering=name == protocol.BEFORE_TOOL)
         if name != protocol.BEFORE_TOOL:
             words, node.words_for_model = node.words_for_model, []
             if words := words + [LAST_WORD] * bool(self.spending.overdrawn):
