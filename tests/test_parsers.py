@@ -11,7 +11,7 @@ import shlex
 
 import click
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from nestguard.claude import arguments, endings, protocol
@@ -179,6 +179,7 @@ def test_which_rule_lies_within_which(wide, narrow, covers):
         "git ", "rm ", "x", ";", "&", "|", "'", '"', "$(", ")", "`", "\\", "\n", "#", " 2>&1", ">"
     )
 )
+@example("\x85git")
 def test_a_command_that_git_rules_allow_starts_only_git(command):
     if rights.command_allowed(command, ["Bash(git *)"]):
         lexer = shlex.shlex(command.replace("2>&1", ""), posix=True, punctuation_chars=";&|\n")

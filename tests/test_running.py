@@ -305,3 +305,9 @@ def test_what_a_shell_can_do_with_claude(offline, line, prompt):
 def test_exec_in_a_pipeline(offline):
     assert shell(offline, "nestguard exec --label a -- cat <(echo x)").stdout == "x\n"
     assert shell(offline, "nestguard exec --label a -- yes | head -1").stdout == "y\n"
+
+
+def test_resuming_an_unknown_session_fails_and_costs_nothing(offline):
+    done = run(offline, "a", "hi", claude=["--resume", str(uuid.uuid4())])
+    assert (done.returncode, offline.api.requests) == (1, []) and "No conversation" in done.stdout
+    assert ledger_runs(offline)[0].exact

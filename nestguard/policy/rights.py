@@ -23,7 +23,7 @@ _UNGUARDABLE = {
     "Workflow": "starts agents outside the subagent limits",
 }
 _CHAINING = r"&&|\|\||[;|\n]"
-_HARMLESS_REDIRECT = r"\s\d?>\s*(&\d|/dev/null)(?=\s|$|[;|])"
+_HARMLESS_REDIRECT = r" [0-9]?> *(&[0-9]|/dev/null)(?=[ ;|\n]|$)"
 _QUOTED = r"""'[^']*'|"[^"$`\\]*\""""
 
 
@@ -118,7 +118,9 @@ def _parts(command: str) -> list[str]:
     """The simple commands of a shell line."""
     masked = re.sub(_QUOTED, lambda quoted: "_" * len(quoted[0]), command)
     cuts = [0, *(at for cut in re.finditer(_CHAINING, masked) for at in cut.span()), len(command)]
-    parts = (command[start:end].strip() for start, end in zip(cuts[::2], cuts[1::2], strict=True))
+    parts = (
+        command[start:end].strip(" \t") for start, end in zip(cuts[::2], cuts[1::2], strict=True)
+    )
     return [part for part in parts if part]
 
 

@@ -152,7 +152,9 @@ class Session:
         if kind == "result":
             self.spending.book()
             node.cost_is_final = seen.has_cost and not seen.used_background
-        if (kind == "result" or is_state) and seen.result and seen.is_at_rest:
+        # Before the handshake is over, nothing may release the prompt.
+        has_had_a_turn = seen.result and (self.prompted or seen.first_error)
+        if (kind == "result" or is_state) and has_had_a_turn and seen.is_at_rest:
             self._go_on()
         elif kind == "user" and not self._gated:
             self.spending.read()
