@@ -1,7 +1,6 @@
 """A tree is bounded in money, width and count, and every dollar is on the ledger."""
 
 import dataclasses
-import subprocess
 import time
 from pathlib import Path
 
@@ -132,12 +131,13 @@ def test_cost_is_saved_while_a_run_is_live(offline, subscription):
 
 def test_under_a_subscription_metering_makes_no_network_call(offline, dead_end_proxy):
     log_in_with_a_subscription(offline)
-    env = {"HTTPS_PROXY": dead_end_proxy.url, "NO_PROXY": "127.0.0.1"}
-    subprocess.run([offline.claude, "-p", "hi"], env=offline.env | env, input="", check=True)
-    bare = dead_end_proxy.connections
-    prompt = offline.api.script("a", *[bash("true")] * 10, ANSWER)
-    assert run(offline, "a", prompt, env=env).returncode == 0
-    assert dead_end_proxy.connections - bare <= bare
+    # With that switch set, `claude` would skip the call that this test looks for.
+    del offline.env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"]
+    proxy = dict.fromkeys(("HTTPS_PROXY", "HTTP_PROXY"), dead_end_proxy.url)
+    prompt = offline.api.script("a", *[bash("true")] * 20, ANSWER)
+    assert run(offline, "a", prompt, env={**proxy, "NO_PROXY": "127.0.0.1"}).returncode == 0
+    # Starting and ending make a handful of attempts. There were 40 readings.
+    assert 0 < dead_end_proxy.connections < 20
 
 
 def test_tokens_are_booked_by_model_with_subagents_once(offline):

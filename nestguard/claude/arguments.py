@@ -62,8 +62,8 @@ NEED_ALL_OF_BASH = _flags(
 _RESUMES = _flags("continue resume from-pr")
 FREE_COMMANDS = {
     *("accept-program", "agents", "auth", "auto-mode", "doctor", "import", "install", "kill"),
-    *("logs", "mcp", "plugin", "plugins", "purge", "rm", "setup-token", "stop", "update"),
-    "upgrade",
+    *("logs", "mcp", "plugin", "plugins", "project", "purge", "rm", "setup-token", "stop"),
+    *("update", "upgrade"),
 }
 # They start or join work that no supervisor sees.
 UNSUPERVISED_COMMANDS = {"attach", "gateway", "respawn", "ultrareview"}
