@@ -21,20 +21,19 @@ UNTIL_RESET = "the usage limit has not reset yet"
 def enter(ledger: Ledger, run: Run) -> None:
     """Record a run as waiting."""
     with ledger.write():
-        live = runs.live(ledger)
-        for other in live:
-            if run.exclusive and other.exclusive and other.label == run.label:
+        for other in runs.live_with(ledger, "label", run.label) if run.exclusive else ():
+            if other.exclusive:
                 raise Refusal(
                     Cause.OVERLAP,
                     f"{run.label} is still running as {other.id}; wait for it, or stop it",
                 )
-            if other.status_file == run.status_file:
-                raise WrongCall(
-                    f"{other.key} is running with the status file {run.status_file}; "
-                    "give each run a --status-file of its own"
-                )
+        for other in runs.live_with(ledger, "status_file", run.status_file):
+            raise WrongCall(
+                f"{other.key} is running with the status file {run.status_file}; "
+                "give each run a --status-file of its own"
+            )
         # An optional branch, such as one trial of a comparison, counts for itself.
-        apart = [other.id for other in live if other.optional and other.id in run.path]
+        apart = [above.id for above in runs.lineage(ledger, run)[:-1] if above.optional]
         run.attempt = runs.failed_attempts(ledger, run, apart[-1] if apart else run.tree) + 1
         runs.insert(ledger, run)
 
@@ -129,6 +128,6 @@ def end(ledger: Ledger, run_id: str, verdict: Verdict, *, exact: bool = True) ->
                 "UPDATE runs SET subtree_exact = 0 WHERE id IN (SELECT value FROM json_each(?))",
                 (json.dumps([*run.path, run.id]),),
             )
-        if run.parent and not runs.live_below(ledger, run.parent):
+        if run.parent and not runs.has_live_below(ledger, run.parent):
             reclaim(ledger, run.parent)
         return runs.get(ledger, run_id)

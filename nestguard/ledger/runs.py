@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import sqlite3
 import unicodedata
@@ -20,9 +21,11 @@ def _verdict(text: str) -> Verdict:
     return Verdict(Outcome(outcome), code, Cause(cause), reason, tuple(below), *rest)
 
 
+# Siblings have the same path and rights, and a wide tree reads its live runs very often.
+_remembered = functools.lru_cache(64)
 _JSON_DECODERS: dict[str, Callable[[str], Any]] = {
-    "path": json.loads,
-    "rights": lambda text: Rights(*json.loads(text)),
+    "path": _remembered(json.loads),
+    "rights": _remembered(lambda text: Rights(*json.loads(text))),
     "stop": _verdict,
     "verdict": _verdict,
 }
@@ -35,11 +38,11 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
 
 
 def decode(row: sqlite3.Row) -> Run:
-    values = {name: row[name] for name in Run.FIELDS}
+    values = dict(zip(row.keys(), row, strict=True))
     for name, decoder in _DECODERS.items():
         if values[name] is not None:
             values[name] = decoder(values[name])
-    return Run(**values)
+    return Run.restored(values)
 
 
 def _columns(values: dict[str, Any]) -> dict[str, Any]:
@@ -130,8 +133,24 @@ def live(ledger: Ledger) -> list[Run]:
     return list(_select(ledger, "state != 'ended' ORDER BY seq"))
 
 
+def live_ids(ledger: Ledger) -> list[str]:
+    """Oldest first."""
+    return [
+        row[0] for row in ledger.rows("SELECT id FROM runs WHERE state != 'ended' ORDER BY seq")
+    ]
+
+
+def live_with(ledger: Ledger, column: str, value: object) -> list[Run]:
+    return list(_select(ledger, f"state != 'ended' AND +{column} = ? ORDER BY seq", value))
+
+
 def live_below(ledger: Ledger, run_id: str) -> list[Run]:
     return list(_select(ledger, "state != 'ended' AND instr(path, ?) ORDER BY seq", f'"{run_id}"'))
+
+
+def has_live_below(ledger: Ledger, run_id: str) -> bool:
+    sql = "SELECT 1 FROM runs WHERE state != 'ended' AND instr(path, ?) LIMIT 1"
+    return bool(ledger.value(sql, (f'"{run_id}"',)))
 
 
 def ended_children(ledger: Ledger, run_id: str, limit: int = -1) -> Iterator[Run]:

@@ -5,7 +5,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, dataclass_transform
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self, dataclass_transform
 
 
 @dataclass_transform(eq_default=False)
@@ -27,6 +28,13 @@ class Record:
                 f"{type(self).__name__}: missing or unknown: {', '.join(sorted(wrong))}"
             )
         vars(self).update(values)
+
+    @classmethod
+    def restored(cls, values: Mapping[str, Any]) -> Self:
+        """From stored values, which need no checks. Those that are no field are left out."""
+        record = object.__new__(cls)
+        vars(record).update(zip(cls.FIELDS, map(values.__getitem__, cls.FIELDS), strict=True))
+        return record
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"

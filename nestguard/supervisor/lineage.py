@@ -14,11 +14,11 @@ from nestguard.policy.runs import RUN_ID, Kind, Run, State
 
 def enclosing_run(ledger: Ledger, in_process: str | None = None) -> Run | None:
     """The live run that this process belongs to, or None at a root."""
-    live = {run.id: run for run in runs.live(ledger) if run.state is State.RUNNING}
     if in_process:
-        if in_process not in live:
+        if (parent := runs.get(ledger, in_process)).state is not State.RUNNING:
             raise Refusal(Cause.ORPHANED, "the tree has ended; start runs inside it")
-        return live[in_process]
+        return parent
+    live = {run.id: run for run in runs.live(ledger) if run.state is State.RUNNING}
     handle = os.environ.get(RUN_ID)
     named = live.get(handle or "")
     deeper = [run for run in live.values() if not (named and named.within(run.id))]

@@ -75,6 +75,7 @@ class Node(contextlib.ExitStack):
         """Return once the run is admitted or stopping."""
         run, reason, timeout = self.run, None, self.run.deadline - self.run.created
         while not self.check_for_stop():
+            company = runs.live_ids(self.ledger)
             if (wait := lifecycle.admit(self.ledger, run, self.plan.settings)) is None:
                 self.listener.started(run)
                 return
@@ -82,11 +83,12 @@ class Node(contextlib.ExitStack):
                 self.guard_against_kill()
                 self.event("waiting", reason=(reason := wait.reason))
                 self.listener.waiting(run, reason)
-            version, again = self.ledger.changes_by_others(), time.monotonic() + 0.5
-            while self.ledger.changes_by_others() == version and time.monotonic() < again:
+            # Money and slots come free when a run ends, or starts a child.
+            again = time.monotonic() + 0.5
+            while runs.live_ids(self.ledger) == company and time.monotonic() < again:
                 if self._handle.verdict:
                     break
-                time.sleep(TICK_SECONDS / 3)
+                time.sleep(TICK_SECONDS / 2)
             self._roll_call(None)
             if reason == lifecycle.UNTIL_RESET and not run.path:
                 # The timeout is for the work, and a reset can be hours away.
@@ -132,7 +134,7 @@ class Node(contextlib.ExitStack):
         return self.stopping is not None
 
     def has_live_children(self) -> bool:
-        return bool(runs.live_below(self.ledger, self.run.id))
+        return runs.has_live_below(self.ledger, self.run.id)
 
     def _roll_call(self, below: str | None) -> None:
         if time.monotonic() > self._next_roll_call:
@@ -151,7 +153,8 @@ class Node(contextlib.ExitStack):
     def _stop_unguarded_claudes(self, family: Family) -> None:
         known = self.plan.launch.program if self.plan.launch else program.chosen()
         for process, command in family.commands():
-            if program.is_session(command, known):
+            is_our_own = program.badge(self.run.id) in command
+            if not is_our_own and program.is_session(command, known):
                 owner = runs.find(self.ledger, program.badge_of(command) or "")
                 if owner is None or owner.state is State.ENDED:
                     from nestguard.supervisor import unguarded

@@ -27,12 +27,15 @@ def wait_until(condition: Callable[[], object], deadline: float) -> None:
 
 def settle_dead(ledger: Ledger, below: str | None = None) -> None:
     """Settle the runs, all or those `below` one, that nobody supervises any more."""
-    for run in reversed(runs.live_below(ledger, below) if below else runs.live(ledger)):
+    suspects = (
+        [run.id for run in runs.live_below(ledger, below)] if below else runs.live_ids(ledger)
+    )
+    for run_id in reversed(suspects):
         with ledger.reporting_faults():
-            lock = liveness.take_lock(ledger.home, run.id)
+            lock = liveness.take_lock(ledger.home, run_id)
         if lock is not None:
             try:
-                reap(ledger, run.id, KILLED)
+                reap(ledger, run_id, KILLED)
             finally:
                 os.close(lock)
 
@@ -40,7 +43,7 @@ def settle_dead(ledger: Ledger, below: str | None = None) -> None:
 def await_descendants(ledger: Ledger, run_id: str, deadline: float) -> None:
     def all_ended() -> bool:
         settle_dead(ledger, run_id)
-        return not runs.live_below(ledger, run_id)
+        return not runs.has_live_below(ledger, run_id)
 
     wait_until(all_ended, deadline)
 

@@ -22,7 +22,7 @@ def settle(ledger: Ledger, run: Run, verdict: Verdict, *, exact: bool = True) ->
             return recorded
         ended = lifecycle.end(ledger, run.id, verdict, exact=exact)
         # Inside the transaction, so that no newer run can have taken the file over.
-        if all(other.status_file != run.status_file for other in runs.live(ledger)):
+        if not runs.live_with(ledger, "status_file", run.status_file):
             status_file.write_final(run.status_file, verdict)
     vault.remove_socket(ended)
     # The ledger has the verdict, so a full disk must not hide it now.

@@ -48,6 +48,8 @@ def keep_copy(path: str, folder: str) -> None:
 
 def clear(path: str, keep_in: str) -> None:
     """Set an earlier run's file aside, since it never counts."""
+    if os.path.dirname(path) == keep_in:
+        return  # The run's own folder is new.
     try:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         keep_copy(path, keep_in)
