@@ -252,6 +252,12 @@ class Bench:
             argv = [NESTGUARD, "map", *self.guarded("{}", *options)[2:]]
             maps[f"map into a workspace, {count} stand-ins"] = self.command(argv, env=env)
         self.pair(maps, 3)
+        for count in (1000, 10_000):
+            (self.world.project / f"{count}.txt").write_text("\n".join(map(str, range(count))))
+            self.command([NESTGUARD, "task", "add", f"--board={count}", f"--items={count}.txt"])()
+        for words in ("task claim", "task list"):
+            boards = {n: [NESTGUARD, *words.split(), f"--board={n}"] for n in (1000, 10_000)}
+            self.pair({f"{words}, {n:,} tasks": self.command(a) for n, a in boards.items()}, 3)
 
 
 USUAL = ["run", "narrow", "sdk", "library", "chain", "map", "memory", "idle", "request", "quick"]

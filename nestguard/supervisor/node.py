@@ -80,7 +80,8 @@ class Node(contextlib.ExitStack):
                 self.listener.started(run)
                 return
             if wait.reason != reason:
-                self.guard_against_kill()
+                if not self.plan.request.parent:  # else our parent's watchdog covers this process
+                    self.guard_against_kill()
                 self.event("waiting", reason=(reason := wait.reason))
                 self.listener.waiting(run, reason)
             # Money and slots come free when a run ends, or starts a child.
