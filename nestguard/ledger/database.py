@@ -112,7 +112,7 @@ class Ledger:
             return self._db.execute(sql, parameters).fetchall()
 
     def each(self, sql: str, parameters: Parameters = ()) -> Iterator[sqlite3.Row]:
-        """For results too large to hold."""
+        """For results too large to hold. No other thread may write on this connection meanwhile."""
         with self._lock, self.reporting_faults():
             cursor = self._db.execute(sql, parameters)
         while True:

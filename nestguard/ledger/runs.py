@@ -92,12 +92,12 @@ def add_to_branch_totals(ledger: Ledger, run: Run, column: str, amount: int) -> 
     )
 
 
-def _select(ledger: Ledger, condition: str, *parameters: object) -> Iterator[Run]:
-    return map(decode, ledger.each(f"SELECT * FROM runs WHERE {condition}", parameters))
+def _select(ledger: Ledger, condition: str, *parameters: object) -> list[Run]:
+    return [decode(row) for row in ledger.rows(f"SELECT * FROM runs WHERE {condition}", parameters)]
 
 
 def find(ledger: Ledger, run_id: str) -> Run | None:
-    return next(iter(list(_select(ledger, "id = ?", run_id))), None)
+    return next(iter(_select(ledger, "id = ?", run_id)), None)
 
 
 def get(ledger: Ledger, run_id: str) -> Run:
@@ -109,11 +109,11 @@ def get(ledger: Ledger, run_id: str) -> Run:
 def named(ledger: Ledger, name: str | None) -> Run:
     """By label (the latest) or by the start of its id; with no name, the latest root."""
     if name is None:
-        found = list(_select(ledger, "+parent IS NULL ORDER BY seq DESC LIMIT 1"))
+        found = _select(ledger, "+parent IS NULL ORDER BY seq DESC LIMIT 1")
     else:
         label = unicodedata.normalize("NFC", name)
-        found = list(_select(ledger, "label = ? ORDER BY seq DESC LIMIT 1", label)) or list(
-            _select(ledger, "id >= ? AND id < ? || 'g' LIMIT 2", name.lower(), name.lower())
+        found = _select(ledger, "label = ? ORDER BY seq DESC LIMIT 1", label) or _select(
+            ledger, "id >= ? AND id < ? || 'g' LIMIT 2", name.lower(), name.lower()
         )
     if len(found) > 1:
         raise WrongCall(f"several runs' ids start with {name!r}; give more of the id")
@@ -130,7 +130,7 @@ def lineage(ledger: Ledger, run: Run) -> list[Run]:
 
 def live(ledger: Ledger) -> list[Run]:
     """The runs that wait or run, oldest first."""
-    return list(_select(ledger, "state != 'ended' ORDER BY seq"))
+    return _select(ledger, "state != 'ended' ORDER BY seq")
 
 
 def live_ids(ledger: Ledger) -> list[str]:
@@ -141,11 +141,11 @@ def live_ids(ledger: Ledger) -> list[str]:
 
 
 def live_with(ledger: Ledger, column: str, value: object) -> list[Run]:
-    return list(_select(ledger, f"state != 'ended' AND +{column} = ? ORDER BY seq", value))
+    return _select(ledger, f"state != 'ended' AND +{column} = ? ORDER BY seq", value)
 
 
 def live_below(ledger: Ledger, run_id: str) -> list[Run]:
-    return list(_select(ledger, "state != 'ended' AND instr(path, ?) ORDER BY seq", f'"{run_id}"'))
+    return _select(ledger, "state != 'ended' AND instr(path, ?) ORDER BY seq", f'"{run_id}"')
 
 
 def has_live_below(ledger: Ledger, run_id: str) -> bool:
@@ -155,14 +155,14 @@ def has_live_below(ledger: Ledger, run_id: str) -> bool:
 
 def ended_children(ledger: Ledger, run_id: str, limit: int = -1) -> Iterator[Run]:
     """Latest first."""
-    condition = "parent = ? AND ended IS NOT NULL ORDER BY ended DESC LIMIT ?"
-    return _select(ledger, condition, run_id, limit)
+    sql = "SELECT * FROM runs WHERE parent = ? AND ended IS NOT NULL ORDER BY ended DESC LIMIT ?"
+    return map(decode, ledger.each(sql, (run_id, limit)))
 
 
 def branch(ledger: Ledger, run_id: str) -> list[Run]:
     """A run and its descendants, oldest first."""
     sql = f"{events.BRANCH} SELECT runs.* FROM branch CROSS JOIN runs USING (id) ORDER BY seq"
-    return [decode(row) for row in ledger.each(sql, {"run": run_id})]
+    return [decode(row) for row in ledger.rows(sql, {"run": run_id})]
 
 
 def stop_reason(ledger: Ledger, run_id: str) -> Verdict | None:

@@ -27,7 +27,7 @@ def run(
     stop, listener = stop or StopHandle(), listener or Listener()
     record = draft(request.kind, None)
     try:
-        with Ledger() as ledger:
+        with contextlib.nullcontext(request.ledger) if request.ledger else Ledger() as ledger:
             reaper.settle_dead(ledger)
             try:
                 above = lineage.ancestors(ledger, request.parent)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypedDict, cast
 
+from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Refusal, Verdict
 from nestguard.policy.runs import Kind, Run
 
@@ -94,6 +95,8 @@ class Request(NamedTuple):
     exclusive: bool = False
     # The id of a parent that this same process supervises.
     parent: str | None = None
+    # That parent's connection, which has its statements prepared.
+    ledger: Ledger | None = None
     # A group's work, called on a thread of its own. It must return once the handle is set.
     body: Callable[[Run, StopHandle], Verdict] | None = None
     # For a group that only holds runs of its own label, and leaves the job's checks to them.

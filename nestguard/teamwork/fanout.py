@@ -110,28 +110,32 @@ class _Map:
         return trial._replace(plan=plan, notices=(*size.warnings, *trial.notices))
 
     def do(self, group: Run, handle: StopHandle) -> Verdict:
-        spread, size = self.spread, NOTHING._replace(warnings=self._notices)
         with Ledger() as ledger:
-            self._answers = places.answer_file(ledger.home, group.id)
-            todo = self._left(done := self._done(ledger, group))
-            if todo:
-                first = spread.request_for(todo[0][1], group.id)
-                trial = engine.run(first._replace(options={**first.options, "dry_run": True}))
-                if trial.plan is None:
-                    return spoken_for(trial)
-                settings = Settings(runs.stored_settings(ledger, group.settings))
-                size = self._size(ledger, settings, group, len(todo), trial.plan)
-            self._progress.begins(len(spread.items), size.statement, size.warnings)
-            maps.begin(ledger, group, resumes=self._manner.resume)
-            if self._phase:
-                self._phase.expect([(item.name, spread.task_of(item)) for _, item in todo])
-            for index, item in enumerate(spread.items):
-                if (run_id := done.get(spread.task_of(item))) is not None:
-                    self._report(index, item, self._earlier(ledger, group, item, run_id), True)
+            return self._do(ledger, group, handle)
+
+    def _do(self, ledger: Ledger, group: Run, handle: StopHandle) -> Verdict:
+        spread, size = self.spread, NOTHING._replace(warnings=self._notices)
+        self._answers = places.answer_file(ledger.home, group.id)
+        todo = self._left(done := self._done(ledger, group))
+        if todo:
+            first = spread.request_for(todo[0][1], group.id)
+            trial = engine.run(first._replace(options={**first.options, "dry_run": True}))
+            if trial.plan is None:
+                return spoken_for(trial)
+            settings = Settings(runs.stored_settings(ledger, group.settings))
+            size = self._size(ledger, settings, group, len(todo), trial.plan)
+        self._progress.begins(len(spread.items), size.statement, size.warnings)
+        maps.begin(ledger, group, resumes=self._manner.resume)
+        if self._phase:
+            self._phase.expect([(item.name, spread.task_of(item)) for _, item in todo])
+        for index, item in enumerate(spread.items):
+            if (run_id := done.get(spread.task_of(item))) is not None:
+                self._report(index, item, self._earlier(ledger, group, item, run_id), True)
 
         def work() -> None:
             for index, item in _taken(todo):
-                self._report(index, item, result := self._one(group, item, size.cap, handle), False)
+                result = self._one(ledger, group, item, size.cap, handle)
+                self._report(index, item, result, False)
                 if not result.ok and (self._manner.fail_fast or result.cause in _HOPELESS):
                     handle.request(partial(Cause.STOPPED, f"stopped, as {item.name} was not OK"))
 
@@ -165,10 +169,10 @@ class _Map:
         size = size_of(ledger, settings, group, count, self._jobs, units.to_micro(plan["cap_usd"]))
         return size._replace(warnings=[*self._notices, *size.warnings])
 
-    def _one(self, group: Run, item: Item, cap: int, handle: StopHandle) -> Result:
+    def _one(self, ledger: Ledger, group: Run, item: Item, cap: int, handle: StopHandle) -> Result:
         if handle.verdict:
             return self._unstarted(group, item, partial(Cause.STOPPED, "not started"))
-        request = self.spread.request_for(item, group.id, cap)
+        request = self.spread.request_for(item, group.id, cap)._replace(ledger=ledger)
         if self._phase:
             return self._phase.run(item.name, request, handle, Listener())
         return engine.run(request, handle)
