@@ -241,10 +241,12 @@ def test_stopping_one_tree_leaves_another_alone(offline):
         assert other.wait() == 0
 
 
-@pytest.mark.parametrize("child", [call("late", "hi"), "claude -p hi --tools="])
+@pytest.mark.parametrize(
+    "child", [call("late", "hi"), "claude -p hi --tools=", "sleep 9 | " + call("late", "hi")]
+)
 def test_a_child_that_is_still_starting_when_its_parent_ends_counts_too(offline, child):
     offline.api.script("", stall())
-    done = offline.nestguard("exec", "--label", "a", "--", "sh", "-c", f"{child} &")
+    done = offline.nestguard("exec", "--label", "a", "--", "sh", "-c", f"{child} & {child} &")
     assert (done.returncode, processes(offline)) == (3, [])
     assert ledger_runs(offline)[1].label in child
 

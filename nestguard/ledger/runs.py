@@ -153,6 +153,11 @@ def has_live_below(ledger: Ledger, run_id: str) -> bool:
     return bool(ledger.value(sql, (f'"{run_id}"',)))
 
 
+def supervisors_of_children(ledger: Ledger, run_id: str) -> set[int]:
+    sql = "SELECT supervisor_pid FROM runs WHERE parent = ?"
+    return {row[0] for row in ledger.rows(sql, (run_id,))}
+
+
 def ended_children(ledger: Ledger, run_id: str, limit: int = -1) -> Iterator[Run]:
     """Latest first."""
     sql = "SELECT * FROM runs WHERE parent = ? AND ended IS NOT NULL ORDER BY ended DESC LIMIT ?"

@@ -14,7 +14,7 @@ from nestguard.claude import login, program
 from nestguard.config import places
 from nestguard.ledger import events, lifecycle, runs
 from nestguard.ledger.database import Ledger, LedgerError
-from nestguard.policy.outcomes import Cause, Refusal, Verdict, failed, partial, stopped
+from nestguard.policy.outcomes import Cause, Refusal, Verdict, failed, stopped
 from nestguard.policy.runs import Kind, State
 from nestguard.policy.units import format_seconds
 from nestguard.supervisor import environment, liveness, reaper, status_file
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
 
 # Shorter than `claude` needs to start, so that an unguarded one is seen before it can spend.
 TICK_SECONDS = 0.07
-ORPHANED = partial(Cause.ORPHANED, "still running when its parent ended, so it was stopped")
 
 
 class Node(contextlib.ExitStack):
@@ -218,15 +217,14 @@ class Node(contextlib.ExitStack):
     def clear(self) -> None:
         """Stop the descendants that still live, and sweep until none of their processes does."""
         try:
-            leftovers = self._family and not self.stopping and self._family.alive()
-            if self._family and leftovers and not self.has_live_children():
+            if self._family and not self.stopping and self._family.alive():
                 from nestguard.supervisor import unguarded
 
                 unguarded.record_late_calls(self.ledger, self.run, self._family)
             if self.has_live_children():
                 reaper.settle_dead(self.ledger, self.run.id)
                 since = self._stopped_at if self.stopping else time.monotonic()
-                lifecycle.request_stop(self.ledger, self.run.id, ORPHANED, itself=False)
+                lifecycle.request_stop(self.ledger, self.run.id, reaper.ORPHANED, itself=False)
                 reaper.await_descendants(self.ledger, self.run.id, since + reaper.SETTLE_SECONDS)
         finally:
             resisting = self._family.sweep() if self._family else 0

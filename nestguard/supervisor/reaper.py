@@ -9,13 +9,14 @@ from collections.abc import Callable
 
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import Verdict, signalled
+from nestguard.policy.outcomes import Cause, Verdict, partial, signalled
 from nestguard.supervisor import liveness
 
 # How long a process gets to end by itself, and how long descendants get to record their end.
 GRACE_SECONDS = 1.0
 SETTLE_SECONDS = 1.7
 
+ORPHANED = partial(Cause.ORPHANED, "still running when its parent ended, so it was stopped")
 KILLED = signalled(signal.SIGKILL, "its supervisor was killed, or the machine went down")
 
 

@@ -6,18 +6,19 @@ import contextlib
 import itertools
 import os
 import time
+from collections.abc import Iterator
 
 import psutil
 
 from nestguard.claude import arguments
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.program import SHIM_MARK
-from nestguard.ledger import runs
+from nestguard.ledger import lifecycle, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.runs import ADOPTED, UNNAMED, Kind, Run
 from nestguard.policy.units import parse_label
-from nestguard.supervisor import plan, settlement
+from nestguard.supervisor import plan, reaper, settlement
 from nestguard.supervisor.family import Family
 from nestguard.supervisor.request import value_of
 
@@ -46,19 +47,30 @@ def stop(
 
 
 def record_late_calls(ledger: Ledger, parent: Run, family: Family) -> None:
-    """For calls that were put in the background and are still starting when the parent ends."""
+    """For calls that were put in the background and are still starting when the parent ends.
+
+    Most enter the ledger in a moment, and are then stopped like any other child.
+    """
+
+    def unentered() -> Iterator[tuple[psutil.Process, str]]:
+        entered = runs.supervisors_of_children(ledger, parent.id)
+        for process in family.alive():
+            with contextlib.suppress(psutil.Error):
+                if process.pid not in entered and (label := _label_of_call(process.cmdline())):
+                    yield process, label
+
+    def all_have_entered() -> bool:
+        lifecycle.request_stop(ledger, parent.id, reaper.ORPHANED, itself=False)
+        return not any(unentered())
+
     time.sleep(EXEC_SECONDS)
-    family.refresh()
-    known = {run.supervisor_pid for run in runs.ended_children(ledger, parent.id)}
-    for process in family.alive():
-        with contextlib.suppress(psutil.Error):
-            if process.pid not in known and (label := _label_of_call(process.cmdline())):
-                run = plan.draft(Kind.CLAUDE, parent)
-                run.label, run.task, run.cwd = label, run.id, parent.cwd
-                late = Refusal(
-                    Cause.ORPHANED, "its parent ended before it could start; wait for it"
-                )
-                settlement.settle(ledger, run, late.verdict)
+    reaper.wait_until(all_have_entered, time.monotonic() + reaper.SETTLE_SECONDS)
+    for process, label in list(unentered()):
+        family.kill(process)
+        run = plan.draft(Kind.CLAUDE, parent)
+        run.label, run.task, run.cwd = label, run.id, parent.cwd
+        late = Refusal(Cause.ORPHANED, "its parent ended before it could start; wait for it")
+        settlement.settle(ledger, run, late.verdict)
 
 
 def _label_of_call(command: list[str]) -> str | None:
