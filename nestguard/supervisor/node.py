@@ -149,6 +149,8 @@ class Node(contextlib.ExitStack):
                 self._stop_unguarded_claudes(self._family)
             self._roll_call(self.run.id)
             on_tick()
+        # A child may have seen the stop first, and so ended our process before our own tick.
+        self.check_for_stop()
 
     def _stop_unguarded_claudes(self, family: Family) -> None:
         known = self.plan.launch.program if self.plan.launch else program.chosen()
