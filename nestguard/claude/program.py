@@ -21,9 +21,13 @@ _PROGRAM = r"(^|/)claude(\.exe)?$|/claude/versions/[^/]+$|/claude-code/cli\.js$"
 _BADGE = r"--disallowedTools=Bash\(nestguard-run (\w+)\)"
 
 
+def is_shim_folder(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, SHIM_MARK))
+
+
 def _candidates() -> Iterator[str]:
     for folder in (*os.get_exec_path(), *map(os.path.expanduser, _USUAL_FOLDERS)):
-        if os.path.isabs(folder) and not os.path.exists(os.path.join(folder, SHIM_MARK)):
+        if os.path.isabs(folder) and not is_shim_folder(folder):
             yield os.path.join(folder, "claude")
 
 

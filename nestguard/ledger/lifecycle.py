@@ -88,7 +88,7 @@ def _purses(
 
 def purses_of(ledger: Ledger, run: Run, settings: Settings | None = None) -> list[Purse]:
     """Every limit on a run's money. A dry run has to bring its settings."""
-    settings = settings or Settings(runs.stored_settings(ledger, run.settings))
+    settings = settings or runs.settings_of(ledger, run)
     return _purses(ledger, settings, runs.lineage(ledger, run), runs.live(ledger))
 
 

@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nestguard.config.settings import Settings
 from nestguard.ledger import events
 from nestguard.ledger.database import Ledger
 from nestguard.policy.digests import digest
@@ -196,5 +197,6 @@ def store_settings(ledger: Ledger, values: dict[str, Any]) -> str:
     return key
 
 
-def stored_settings(ledger: Ledger, key: str) -> dict[str, Any]:
-    return dict(json.loads(ledger.value("SELECT json FROM settings WHERE digest = ?", (key,))))
+def settings_of(ledger: Ledger, run: Run) -> Settings:
+    text = ledger.value("SELECT json FROM settings WHERE digest = ?", (run.settings,))
+    return Settings(json.loads(text))

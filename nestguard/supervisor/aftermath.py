@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 
-from nestguard.config.settings import Settings
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.notify import targets, traces
@@ -28,7 +27,7 @@ def _notify(ledger: Ledger, root: Run) -> None:
     if os.environ.get(targets.NOTIFYING) == ledger.home:
         return
     if root.settings:
-        settings = Settings(runs.stored_settings(ledger, root.settings))
+        settings = runs.settings_of(ledger, root)
         files = settings.files if settings.sets("notify", root.label) else []
     else:
         files = targets.files_around(root.cwd)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from nestguard.claude import program
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
-from nestguard.claude.program import SHIM_MARK
+from nestguard.claude.program import is_shim_folder
 from nestguard.notify import traces
 from nestguard.policy.rules import FORCE_PUSH
 from nestguard.policy.runs import RUN_ID, Run
@@ -36,15 +36,11 @@ def inherited() -> dict[str, str]:
     return env
 
 
-def _is_shim_folder(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, SHIM_MARK))
-
-
 def pinned(run: Run, home: str, env: Mapping[str, str]) -> dict[str, str]:
     """What ties a process to its run, to be laid over `env`."""
     assert run.rights is not None
     folder = shims.folder_for(home, guard_git=set(FORCE_PUSH) <= set(run.rights.deny))
-    path = [each for each in env.get("PATH", os.defpath).split(":") if not _is_shim_folder(each)]
+    path = [each for each in env.get("PATH", os.defpath).split(":") if not is_shim_folder(each)]
     variables = {
         RUN_ID: run.id,
         STATUS_FILE: run.status_file,
@@ -55,6 +51,6 @@ def pinned(run: Run, home: str, env: Mapping[str, str]) -> dict[str, str]:
         _ENV_FILE: os.path.join(folder, shims.ENV_FILE),
         **traces.handed_down(run, env),
     }
-    if (own := env.get(_ENV_FILE)) and not _is_shim_folder(os.path.dirname(own)):
+    if (own := env.get(_ENV_FILE)) and not is_shim_folder(os.path.dirname(own)):
         variables[shims.OWN_ENV_FILE_VARIABLE] = own
     return variables

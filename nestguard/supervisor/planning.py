@@ -57,7 +57,7 @@ def settings_for(
 ) -> tuple[Settings, list[str]]:
     """Only a root reads the files. Also returns notices about them."""
     if above:
-        return Settings(runs.stored_settings(ledger, above[0].settings)), []
+        return runs.settings_of(ledger, above[0]), []
     files, notices = find_files(cwd)
     settings = load_files(files).for_tree(label)
     if chosen := program.chosen():

@@ -12,7 +12,7 @@ import psutil
 
 from nestguard.claude import arguments
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
-from nestguard.claude.program import SHIM_MARK
+from nestguard.claude.program import is_shim_folder
 from nestguard.ledger import lifecycle, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, Refusal
@@ -76,7 +76,7 @@ def record_late_calls(ledger: Ledger, parent: Run, family: Family) -> None:
 def _label_of_call(command: list[str]) -> str | None:
     names = [os.path.basename(word) for word in command]
     for at, (program, following) in enumerate(itertools.pairwise(names[:6])):
-        is_shim = os.path.exists(os.path.join(os.path.dirname(command[at]), SHIM_MARK))
+        is_shim = is_shim_folder(os.path.dirname(command[at]))
         if (program, following) == ("nestguard", "adopt") or (program == "claude" and is_shim):
             return ADOPTED
         if program == "nestguard" and following in ("run", "exec", "map"):

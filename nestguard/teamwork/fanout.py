@@ -122,7 +122,7 @@ class _Map:
             trial = engine.run(first._replace(options={**first.options, "dry_run": True}))
             if trial.plan is None:
                 return spoken_for(trial)
-            settings = Settings(runs.stored_settings(ledger, group.settings))
+            settings = runs.settings_of(ledger, group)
             size = self._size(ledger, settings, group, len(todo), trial.plan)
         self._progress.begins(len(spread.items), size.statement, size.warnings)
         maps.begin(ledger, group, resumes=self._manner.resume)
