@@ -52,7 +52,7 @@ def complete(node: Node, begun: Started | BaseException | None) -> Result:
 def _kept(node: Node, verdict: Verdict, answer: str) -> Verdict:
     try:
         if keep := node.plan.request.keep:
-            keep(node.run, verdict, answer)
+            keep(node.ledger, node.run, verdict, answer)
     except Refusal as fault:
         return worst([verdict, failed(Cause.WORKSPACE, f"its answer was not saved: {fault}")])
     return verdict

@@ -95,6 +95,8 @@ def _mcp_servers(node: Node, started: Launch, ask: Ask) -> list[dict[str, Any]]:
 
 def _pin_variables(node: Node, started: Launch, from_settings: dict[str, Any], ask: Ask) -> None:
     """The `env` of a settings file beats the process's environment, and so must be overruled."""
+    if not from_settings:
+        return
     theirs = {name: str(value) for name, value in from_settings.items()}
     node.mask.add_variables(theirs)
     pinned = pinned_variables(node, started, {**node.env, **theirs})

@@ -105,7 +105,7 @@ class Request(NamedTuple):
     refusal: Refusal | None = None
     attempt: Attempt | None = None
     # Called with the answer before the run is settled, so that a failure to keep it counts.
-    keep: Callable[[Run, Verdict, str], None] | None = None
+    keep: Callable[[Ledger, Run, Verdict, str], None] | None = None
 
 
 class Listener:

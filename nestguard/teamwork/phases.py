@@ -74,11 +74,11 @@ class Phase:
         workspace, path = self.workspace, self.path(name)
         written = False
 
-        def keep(run: Run, verdict: Verdict, answer: str) -> None:
+        def keep(ledger: Ledger, run: Run, verdict: Verdict, answer: str) -> None:
             nonlocal written
             # A failure without a word must not wipe out an earlier answer.
             if answer or verdict.ok:
-                with Ledger() as ledger, workspace.locked():
+                with workspace.locked():
                     facts = {"status": verdict.outcome, "cost_usd": to_usd(run.spent)}
                     entry = workspace.write(path, answer, run_id=run.id, **facts)
                     workspace.record_put(ledger, run.id, entry, None)
