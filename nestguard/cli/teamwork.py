@@ -16,7 +16,7 @@ from nestguard.cli.common import encoding_option, json_option
 from nestguard.config.text import read_text
 from nestguard.ledger.tasks import TaskState
 from nestguard.policy.outcomes import UsageError
-from nestguard.policy.units import format_usd, to_micro
+from nestguard.policy.units import to_micro
 from nestguard.reports import periods, terminal
 
 if TYPE_CHECKING:
@@ -294,7 +294,7 @@ def list_files(folder: str | None, as_json: bool) -> None:
         click.echo("The workspace is empty; `nestguard map --workspace DIR` fills it.")
     else:
         rows = [
-            (e.path, e.status, e.version, format_usd(to_micro(e.cost_usd)), e.reason)
+            (e.path, e.status, e.version, terminal.Money(to_micro(e.cost_usd)), e.reason)
             for e in entries
         ]
         headers = ("path", "status", "version", "cost", "reason")

@@ -15,8 +15,7 @@ from nestguard.policy.runs import Run
 from nestguard.policy.schedules import next_firing
 from nestguard.policy.units import to_usd
 from nestguard.reports import terminal, tree
-from nestguard.reports.costs import amount
-from nestguard.reports.periods import format_time, iso_time
+from nestguard.reports.periods import iso_time, time_cell
 from nestguard.reports.tree import styled
 
 # A Mac that has just woken needs a moment to catch up.
@@ -117,15 +116,16 @@ def as_json(job: JobStatus) -> dict[str, Any]:
 def _row(job: JobStatus) -> list[object]:
     past: list[object] = [None, None, None]
     if last := job.last:
-        cost = amount(job.spent, job.is_exact)
-        past = [format_time(last.created), styled(tree.status(last)), cost]
-    upcoming = job.next_run and f"{job.next_run:%a %Y-%m-%d %H:%M}"
+        cost = terminal.Money(job.spent, job.is_exact)
+        past = [time_cell(last.created), styled(tree.status(last)), cost]
+    upcoming = job.next_run and time_cell(job.next_run.timestamp(), form="%a %Y-%m-%d %H:%M")
     remarks = terminal.Styled(", ".join(job.remarks), "yellow")
     return [job.name, job.schedule, *past, upcoming, remarks]
 
 
 def print_table(jobs: list[JobStatus]) -> None:
     headers = ("job", "schedule", "last run", "outcome", "cost", "next run", "remarks")
+    times = ("last run", "next run")
     optional = ("next run", "cost", "last run", "schedule")
-    terminal.print_table(headers, map(_row, jobs), right=["cost"], optional=optional)
+    terminal.print_table(headers, map(_row, jobs), right=["cost"], optional=optional, keep=times)
     tree.print_notices(text for job in jobs for text in job.notices)

@@ -15,7 +15,7 @@ from nestguard.ledger.usage_readings import Reading
 from nestguard.policy.units import MICRO, format_cost, to_usd
 from nestguard.reports import periods, terminal
 from nestguard.reports.periods import Zone
-from nestguard.reports.terminal import Styled
+from nestguard.reports.terminal import Money
 
 GROUPINGS = ("key", "job", "label", "level", "day", "week", "month", "model", "tree")
 # For these, a label chooses roots, with all that is below them.
@@ -166,14 +166,14 @@ def _per_start(sums: Totals) -> int | None:
     return round(sums.start_cost / sums.starts) if sums.starts else None
 
 
-def figures(sums: Totals) -> list[str]:
+def figures(sums: Totals) -> list[object]:
     """One for each of FIGURES."""
     share, start = _cache_share(sums), _per_start(sums)
     return [
         f"{sums.runs:,}",
-        amount(sums.cost, not sums.inexact_runs),
-        amount(sums.failed_cost) if sums.failed_cost else "-",
-        "-" if start is None else amount(start),
+        Money(sums.cost, not sums.inexact_runs),
+        Money(sums.failed_cost) if sums.failed_cost else "-",
+        "-" if start is None else Money(start),
         _short(_tokens_in(sums)),
         _short(sums.output_tokens),
         "-" if share is None else f"{share:.0%}",
@@ -251,6 +251,7 @@ def print_csv(costs: Breakdown) -> None:
 def print_table(costs: Breakdown) -> None:
     rows: list[Sequence[object]] = [[*keys, *figures(sums)] for keys, sums in costs.rows.items()]
     total = ("total", *("" for _ in costs.by[1:]), *figures(costs.total))
-    rows.append([Styled(cell, "bold") for cell in total])
+    rows.append(terminal.bold(total))
     names = ["label@level" if each == "key" else each for each in costs.by]
-    terminal.print_table([*names, *FIGURES], rows, right=FIGURES, optional=("runs", *FIGURES[2:]))
+    optional, kept = ("runs", *FIGURES[2:]), ("cost", *periods.KEY_FORMATS)
+    terminal.print_table([*names, *FIGURES], rows, right=FIGURES, optional=optional, keep=kept)

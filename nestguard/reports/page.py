@@ -124,6 +124,7 @@ def render(report: Report) -> str:
     )
     environment.filters.update(
         amount=costs.amount,
+        cells=terminal.cells,
         cost_figures=costs.figures,
         run_figures=tree.figures,
         name=tree.name,

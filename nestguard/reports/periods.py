@@ -12,6 +12,7 @@ from datetime import UTC, date, datetime, timedelta, tzinfo
 from nestguard.ledger.totals import ALL_TIME, Period
 from nestguard.policy.outcomes import UsageError
 from nestguard.policy.units import read_duration
+from nestguard.reports.terminal import Styled
 
 # None is the machine's own zone.
 Zone = tzinfo | None
@@ -19,6 +20,7 @@ KEY_FORMATS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 
 _DATE = re.compile(r"(\d{4})[-/.年](\d\d?)(?:[-/.月](\d\d?)日?|月)?(?:[ t](\d.*))?")
 _DAYS_BACK = {"today": 0, "yesterday": 1}
+_HALF_A_YEAR = 182 * 86_400
 
 
 def parse_zone(name: str | None) -> Zone:
@@ -98,6 +100,14 @@ def calendar(used: Period, within: Period, unit: str, zone: Zone) -> dict[str, P
 
 def format_time(at: float, zone: Zone = None) -> str:
     return datetime.fromtimestamp(at, zone).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def time_cell(at: float, zone: Zone = None, form: str = "%Y-%m-%d %H:%M:%S") -> Styled:
+    """A narrow table leaves out the seconds, and the year where it goes without saying."""
+    moment = datetime.fromtimestamp(at, zone)
+    is_near = abs(time.time() - at) < _HALF_A_YEAR
+    short = moment.strftime("%b %d %H:%M" if is_near else "%Y-%m-%d %H:%M")
+    return Styled(moment.strftime(form), short=short)
 
 
 def iso_time(at: float | None) -> str | None:

@@ -16,13 +16,14 @@ from nestguard.policy.runs import Kind, Run
 from nestguard.policy.units import format_seconds, format_usd, to_usd
 from nestguard.reports import savings, terminal
 from nestguard.reports.costs import amount
-from nestguard.reports.periods import Zone, format_time, iso_time
-from nestguard.reports.terminal import Styled
+from nestguard.reports.periods import Zone, iso_time, time_cell
+from nestguard.reports.terminal import Money, Styled
 
 FIGURES = ("own", "subtree", "time")
 _TREE_HEADERS = ("run", "outcome", *FIGURES, "id")
 _TREE_OPTIONAL = ("own", "time", "id")
 _LIST_OPTIONAL = ("own", "subtree", "created", "time")
+_KEPT = ("created", "subtree", "time")
 _STYLES = {
     "ok": "green",
     "resolved": "green",
@@ -294,13 +295,13 @@ def styled(status: str, text: str | None = None) -> Styled:
     return Styled(text or status, _STYLES.get(status, "red"))
 
 
-def figures(item: Run | Subagent) -> list[str]:
+def figures(item: Run | Subagent) -> list[object]:
     """One for each of FIGURES. A subagent's cost is part of its run's own, and a group has none."""
     if (took := seconds(item)) is None:
         return ["-", "-", "-"]
     if isinstance(item, Subagent):
         return ["", "", format_seconds(took)]
-    own, subtree = amount(item.spent, item.exact), amount(item.subtree_spent, item.subtree_exact)
+    own, subtree = Money(item.spent, item.exact), Money(item.subtree_spent, item.subtree_exact)
     return ["" if item.kind is Kind.GROUP else own, subtree, format_seconds(took)]
 
 
@@ -320,11 +321,11 @@ def _about(key: str, subject: str) -> str:
 
 def print_runs(listed: Sequence[Run], zone: Zone) -> None:
     rows = (
-        [run.id, format_time(run.created, zone), name(run), styled(status(run)), *figures(run)]
+        [run.id, time_cell(run.created, zone), name(run), styled(status(run)), *figures(run)]
         for run in listed
     )
     headers = ("id", "created", "run", "outcome", *FIGURES)
-    terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL)
+    terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL, keep=_KEPT)
 
 
 def _tree_row(line: Line) -> list[object]:
@@ -335,7 +336,7 @@ def _tree_row(line: Line) -> list[object]:
 
 def print_tree(top: Branch) -> None:
     rows = map(_tree_row, lines(top))
-    terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL)
+    terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT)
     found, noticed, summary = failures_in(top), notices_in(top), reuse_summary(top)
     if found or noticed or summary:
         terminal.print_line()
@@ -371,6 +372,8 @@ def watch(states: Iterable[Branch]) -> None:
                 # What has gone well makes room for what still needs watching.
                 shown = [line for line in shown if line.status != "ok"][: screen.height]
             rows = map(_tree_row, shown)
-            table = terminal.Table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL)
+            table = terminal.Table(
+                _TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
+            )
             live.update(table.fitted(screen.width), refresh=True)
     print_tree(top)
