@@ -15,6 +15,7 @@ from nestguard.board.caller import BOARD_VARIABLE, OWNER, Caller
 from nestguard.ledger import events, tasks
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.tasks import EVERYONE, Note, Task, TaskState
+from nestguard.policy.argument_types import checked
 from nestguard.policy.outcomes import UsageError, one_line
 
 DEFAULT_ATTEMPTS = 3
@@ -272,7 +273,7 @@ def _checked_name(given: str, what: str = "a task's id", limit: int = MAX_NAME_C
 
 def _checked_text(given: str) -> str:
     """Without the secrets that the caller's environment holds."""
-    if len(given) > MAX_TEXT_CHARS:
+    if len(checked("text", given, str)) > MAX_TEXT_CHARS:
         raise UsageError(
             f"a text has at most {MAX_TEXT_CHARS:,} characters; save it in a file and give the path"
         )
@@ -287,7 +288,7 @@ def _checked_text(given: str) -> str:
 
 def _checked_state(given: str) -> TaskState:
     try:
-        return TaskState(given.strip().lower())
+        return TaskState(checked("a state", given, str).strip().lower())
     except ValueError:
         known = ", ".join(TaskState)
         raise UsageError(f"{one_line(given, 40)!r} is not a state; use one of {known}") from None

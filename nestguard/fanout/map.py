@@ -208,7 +208,9 @@ class _Map:
             is_unmerged = supervisor.is_unmerged(ledger, saved.run_id)
             check: Recheck = (lambda *_: True) if is_unmerged else recheck
             passes = functools.partial(check, request, saved.answer_file)
-            if why := supervisor.why_not_reusable(ledger, ends, saved, self._wants_schema, passes):
+            if why := supervisor.why_not_reusable(
+                ledger, ends, saved, self._wants_schema, request, passes
+            ):
                 again.append(f"{item.name} runs again, as {why}")
             elif is_unmerged:
                 self._unmerged.add(task)

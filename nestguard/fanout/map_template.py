@@ -94,4 +94,6 @@ class MapTemplate:
         parent = parent or self._request.parent
         label, prompt = self._request.label, composing.joined(parts)
         request = Request(Kind.CLAUDE, label, flags, options, prompt, parent=parent, parts=parts)
-        return request._replace(caller=self._request.caller)
+        return request._replace(
+            caller=self._request.caller, parse_output=self._request.parse_output
+        )

@@ -47,3 +47,13 @@ def of_branch(ledger: Ledger, run: str, *kinds: str, after: int = 0) -> list[Eve
 
 def decode(row: Any) -> Event:
     return Event(row["seq"], row["run"], row["at"], row["kind"], json.loads(row["data"]))
+
+
+def last_number(ledger: Ledger) -> int:
+    return int(ledger.value("SELECT coalesce(max(seq), 0) FROM events"))
+
+
+def since(ledger: Ledger, number: int) -> list[Event]:
+    """Of all runs."""
+    rows = ledger.rows("SELECT * FROM events WHERE seq > ? ORDER BY seq", (number,))
+    return [decode(row) for row in rows]

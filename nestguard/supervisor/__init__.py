@@ -10,6 +10,7 @@ from nestguard.supervisor.fingerprints import snapshot_files
 from nestguard.supervisor.git.earlier import is_unmerged
 from nestguard.supervisor.git.settling import prune_worktree
 from nestguard.supervisor.inbox import report_status
+from nestguard.supervisor.log import LogReader
 from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.parent import (
     ancestors,
@@ -63,6 +64,7 @@ __all__ = [
     "EndStates",
     "Grant",
     "Listener",
+    "LogReader",
     "Mask",
     "Options",
     "PathLike",

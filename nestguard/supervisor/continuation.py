@@ -240,8 +240,11 @@ def _check(supervisor: Supervisor, processes: Processes, saved: Ending) -> Verdi
     """Once they pass, the run has neither a check nor a report left to give."""
     plan = supervisor.plan
     assert plan.launch is not None
-    if plan.launch.line.has("--json-schema") and "structured_output" not in (saved.raw or {}):
-        return failed(Cause.VERIFY, "no structured output is saved")
+    if plan.launch.line.has("--json-schema"):
+        if not saved.raw or "structured_output" not in saved.raw:
+            return failed(Cause.VERIFY, "no structured output is saved")
+        if not (verdict := plan.request.check_output(saved.raw["structured_output"])).ok:
+            return verdict
     verdict = first_failed_check(supervisor, processes)
     if supervisor.stop_reason:
         raise RunError(supervisor.stop_reason)

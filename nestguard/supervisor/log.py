@@ -7,7 +7,10 @@ not an event), `stdout`, `stderr`, `verdict` and `truncated`.
 from __future__ import annotations
 
 import json
+import math
 import time
+from collections.abc import Iterator
+from typing import Any
 
 from nestguard.config import paths
 from nestguard.ledger.database import Ledger
@@ -44,6 +47,34 @@ class RunLog:
                 kind, json_value = "truncated", b'"the log has reached its limit"'
             head = b'{"at":%.3f,"kind":"%s","data":' % (time.time(), kind.encode())
             self._file.write(head + json_value + b"}\n")
+
+
+class LogReader:
+    """Each `read()` gives the time, kind and data of the lines that are new. A line that cannot
+    be read has the kind `damaged`."""
+
+    def __init__(self, home: str, run_id: str) -> None:
+        self._path, self._offset = paths.log_file(home, run_id), 0
+
+    def read(self, until: float = math.inf) -> Iterator[tuple[float, str, Any]]:
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                record = parse_line(line)
+                # Without its end, it is still being written. Its time is rounded to 1 ms.
+                if not line.endswith(b"\n") or record[0] > until + 0.0005:
+                    return
+                self._offset += len(line)
+                yield record
+
+
+def parse_line(line: bytes) -> tuple[float, str, Any]:
+    try:
+        record = json.loads(line.decode(errors="replace"))
+        at, kind, data = float(record["at"]), str(record["kind"]), record["data"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return 0, "damaged", ""
+    return (at, kind, data) if kind != "claude" or isinstance(data, dict) else (at, "damaged", "")
 
 
 class Output:

@@ -12,7 +12,7 @@ from nestguard.config.settings import Settings
 from nestguard.config.text import UTF_8, parse_encoding
 from nestguard.ledger.database import Ledger
 from nestguard.policy import units
-from nestguard.policy.outcomes import UsageError, Verdict, stopped
+from nestguard.policy.outcomes import OK, Cause, UsageError, Verdict, failed, stopped
 from nestguard.policy.runs import RUN_ID, UNNAMED, Kind, Run, Work
 from nestguard.supervisor.process.spawn import Sink
 
@@ -94,12 +94,6 @@ def _task(value: str) -> str:
     return value
 
 
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"it takes a string, not {type(value).__name__}")
-    return value
-
-
 def parse_depth(value: object) -> int:
     """Above MAX_DEPTH is an error only at a root. A descendant gets the lower of two limits."""
     return units.parse_count(value, 0, 1000)
@@ -110,11 +104,9 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("max_budget_usd", "tree_budget"), units.parse_usd),
     **dict.fromkeys(("max_parallel", "max_runs"), units.parse_count),
     **dict.fromkeys(("status_file", "prompt_file", "workspace", "cwd"), os.fspath),
-    **dict.fromkeys(("phase", "model", "fallback_model", "effort"), str),
-    **dict.fromkeys(("require_status", "dry_run"), bool),
-    **dict.fromkeys(("worktree", "merge", "sandbox"), bool),
+    **dict.fromkeys(("data", "phase", "model", "fallback_model", "effort"), str),
+    **dict.fromkeys(("require_status", "dry_run", "worktree", "merge", "sandbox"), bool),
     "task": _task,
-    "data": _text,
     "encoding": parse_encoding,
     "protect": functools.partial(_filled_strings, hint="; name a file, a folder or a pattern"),
     "verify": functools.partial(_filled_strings, hint=" and would pass anything; give a command"),
@@ -238,6 +230,10 @@ class Request(NamedTuple):
     save: Callable[[Ledger, Run, Verdict, str], None] | None = None
     # Called before a group's body, with a way to run checks under the group's guards.
     prepare: Callable[[Run, Recheck], None] | None = None
+    # Called with each run that this call makes, before that is recorded.
+    on_planned: Callable[[Ledger, Run], None] | None = None
+    # Raises a ValueError for structured output that fits its schema, but not its model class.
+    parse_output: Callable[[Any], object] | None = None
     # `prompt` in pieces, where a map has filled data into it.
     parts: tuple[Part, ...] = ()
     # The whole prompt, where it has been read already.
@@ -259,6 +255,14 @@ class Request(NamedTuple):
 
     def with_options(self, **changes: Any) -> "Request":
         return self._replace(options=self.options._replace(**changes))
+
+    def check_output(self, structured: object) -> Verdict:
+        try:
+            if self.parse_output:
+                self.parse_output(structured)
+        except ValueError as error:
+            return failed(Cause.CLAUDE, str(error))
+        return OK
 
 
 def parse_request(kind: Kind, label: str, argv: Sequence[str], typed: Mapping[str, Any]) -> Request:

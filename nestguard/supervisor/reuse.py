@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 from nestguard.claude import arguments
 from nestguard.claude.transcript import blocks
-from nestguard.config import paths
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.runs import Run
 from nestguard.policy.units import digest
 from nestguard.supervisor.end_state import EndStates
 from nestguard.supervisor.fingerprints import snapshot_files
+from nestguard.supervisor.log import LogReader
+from nestguard.supervisor.request import Request
 
 # A quoted or bare word of a shell line.
 _WORD = r""""([^"]+)"|'([^']+)'|([^\s"';|&<>()]+)"""
@@ -53,6 +54,7 @@ def why_not_reusable(
     ends: EndStates,
     saved: Saved,
     wants_schema: bool,
+    request: Request,
     passes_checks: Callable[[], bool],
 ) -> str | None:
     """None if it may be reused. The checks come last, since they take the longest."""
@@ -62,8 +64,11 @@ def why_not_reusable(
         for path, before in event.data["files"].items():
             if _fingerprint(path) != before:
                 return f"{path} has changed"
-    if wants_schema and saved.structured_output(ledger) is None:
-        return "no structured output is saved"
+    if wants_schema:
+        if (output := saved.structured_output(ledger)) is None:
+            return "no structured output is saved"
+        if not (verdict := request.check_output(output)).ok:
+            return verdict.reason
     return None if passes_checks() else "the check fails now"
 
 
@@ -97,8 +102,5 @@ def _names_in_log(ledger: Ledger, run: Run) -> Iterator[str]:
 
 
 def _logged(ledger: Ledger, run: Run) -> Iterator[tuple[str, Any]]:
-    with contextlib.suppress(OSError), open(paths.log_file(ledger.home, run.id), "rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                record = json.loads(line)
-                yield record["kind"], record["data"]
+    with contextlib.suppress(OSError):
+        yield from ((kind, data) for _, kind, data in LogReader(ledger.home, run.id).read())

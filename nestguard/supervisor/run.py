@@ -119,6 +119,8 @@ def _plan_and_run(ledger: Ledger, request: Request, stop: StopHandle, listener: 
         raise
     except RunError as error:
         return _refuse(ledger, request, ancestors, error.verdict, listener)
+    if request.on_planned:
+        request.on_planned(ledger, plan.run)
     if not request.attempt:
         listener.planned(plan.run, parent.calling_model(ancestors) is not None)
     if request.options.dry_run:
@@ -138,6 +140,8 @@ def _refuse(
     listener.planned(run, parent.calling_model(ancestors) is not None)
     if request.options.dry_run:
         return result_of(run, verdict, None)
+    if request.on_planned:
+        request.on_planned(ledger, run)
     run = continuation.refused(ledger, run, request, ancestors, mask)
     with contextlib.suppress(OSError):
         status.keep_copy(run.status_file, paths.run_folder(ledger.home, run.id))

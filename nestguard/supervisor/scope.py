@@ -8,7 +8,8 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -26,27 +27,36 @@ from nestguard.supervisor.run import supervise
 
 T = TypeVar("T")
 STOP_SECONDS = 3
+STEP_SECONDS = 0.1
 
 # The blocks that the main thread has open, by id.
 _of_main_thread: dict[str, Run] = {}
 os.register_at_fork(after_in_child=_of_main_thread.clear)
 
 
-def _wait(event: threading.Event) -> None:
+def _wait(event: threading.Event, meanwhile: Callable[[], None] | None = None) -> None:
     """In steps, since a signal that lands on another thread does not wake this one."""
-    while not event.wait(0.1):
-        pass
+    is_set = False
+    while not is_set:
+        is_set = event.wait(STEP_SECONDS)
+        if meanwhile:
+            meanwhile()
 
 
-def uninterrupted(work: Callable[[StopHandle], T]) -> T:
+def uninterrupted(
+    work: Callable[[StopHandle], T],
+    meanwhile: Callable[[], None] | None = None,
+    handle: StopHandle | None = None,
+) -> T:
     """Call `work` on another thread, where Ctrl-C cannot cut it short between two steps.
 
-    An interruption stops it instead, and is raised once it has cleared up.
+    An interruption stops it instead, and is raised once it has cleared up. So is an error in
+    `meanwhile`, which this thread calls again and again, and once more after the work.
     """
-    stop, context, worker = StopHandle(), contextvars.copy_context(), None
+    stop, context, worker = handle or StopHandle(), contextvars.copy_context(), None
     try:
         worker = Worker(lambda: context.run(work, stop))
-        _wait(worker.done)
+        _wait(worker.done, meanwhile)
     except BaseException as error:
         stop.request(_stopped_by(type(error)))
         # A second Ctrl-C may end the wait for a notification, but not that for the stop.
@@ -60,7 +70,11 @@ def uninterrupted(work: Callable[[StopHandle], T]) -> T:
     return worker.result()
 
 
-async def in_a_thread(work: Callable[[StopHandle], T], stop: StopHandle | None = None) -> T:
+async def in_a_thread(
+    work: Callable[[StopHandle], T],
+    stop: StopHandle | None = None,
+    meanwhile: Callable[[], Awaitable[None]] | None = None,
+) -> T:
     """The same for asyncio, where a cancellation is the interruption."""
     import asyncio  # slow to load
     from concurrent.futures import Future
@@ -76,9 +90,14 @@ async def in_a_thread(work: Callable[[StopHandle], T], stop: StopHandle | None =
     # A thread of its own: the loop's pool is small, and a run can hold one for an hour.
     ended, worker = asyncio.wrap_future(done), Worker(call)
     try:
-        await asyncio.shield(ended)
-    except asyncio.CancelledError:
-        handle.request(_stopped_by(asyncio.CancelledError))
+        has_ended = False
+        while not has_ended:
+            await asyncio.wait([ended], timeout=STEP_SECONDS if meanwhile else None)
+            has_ended = ended.done()
+            if meanwhile:
+                await meanwhile()
+    except (Exception, asyncio.CancelledError) as error:
+        handle.request(_stopped_by(type(error)))
         await asyncio.wait([ended])
         raise
     return worker.result()
@@ -109,8 +128,10 @@ class Tree:
     result: Result
     run_id: str
 
-    def __init__(self, request: Request, *, check: bool) -> None:
-        self._request, self._check = request, check
+    def __init__(
+        self, request: Request, meanwhile: Callable[[], None] | None = None, *, check: bool
+    ) -> None:
+        self._request, self._meanwhile, self._check = request, meanwhile, check
         self._open, self._leaving = threading.Event(), threading.Event()
         self._stop = StopHandle()
         self._ending = OK
@@ -167,7 +188,7 @@ class Tree:
 
         def run() -> Result:
             try:
-                return supervise(request, self._stop)
+                return uninterrupted(partial(supervise, request), self._meanwhile, self._stop)
             finally:
                 self._open.set()
 

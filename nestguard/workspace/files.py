@@ -20,6 +20,7 @@ from nestguard import supervisor
 from nestguard.config import paths
 from nestguard.ledger import events
 from nestguard.ledger.database import Ledger
+from nestguard.policy.argument_types import checked
 from nestguard.policy.outcomes import Cause, Refusal, UsageError
 from nestguard.supervisor import PathLike
 
@@ -60,6 +61,7 @@ class VersionConflict(Refusal):
 class Workspace:
     def __init__(self, folder: PathLike | None = None) -> None:
         """By default, the workspace of the run that this process belongs to."""
+        checked("folder", folder, PathLike | None)
         if not (folder := folder or os.environ.get(VARIABLE)):
             raise UsageError(f"no workspace was named; give --workspace DIR, or set {VARIABLE}")
         self.folder = os.path.realpath(folder)
@@ -71,6 +73,7 @@ class Workspace:
 
     def get(self, name: str) -> tuple[str, int]:
         """A file's text and version. The ledger notes what the current run has read."""
+        checked("name", name, PathLike)
         with Ledger() as ledger:
             above = supervisor.ancestors(ledger)
             with self.locked():
@@ -85,6 +88,9 @@ class Workspace:
 
     def put(self, name: str, text: str, *, if_version: int | None = None) -> int:
         """Write a file whole and return its new version. Version 0 means "does not exist"."""
+        checked("name", name, PathLike)
+        checked("text", text, str)
+        checked("if_version", if_version, int | None)
         with Ledger() as ledger:
             above = supervisor.ancestors(ledger)
             run = above[-1].id if above else None

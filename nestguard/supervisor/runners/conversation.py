@@ -308,6 +308,9 @@ class Conversation:
             supervisor.notice(f"Claude Code knows no price for {model}, so its cost is a guess")
         run, wants_schema = supervisor.run, self._launch.line.has("--json-schema")
         verdict = exit.judge(transcript, code, self._stderr.last_line, wants_schema)
+        if verdict.ok and wants_schema and transcript.result:
+            output = transcript.result.get("structured_output")
+            verdict = supervisor.plan.request.check_output(output)
         if self._host.asks_for and code == 0 and not (self._was_prompted or transcript.result):
             verdict = OK  # The host only wanted to look at the session.
         verdict = self._spending.with_usage_limits(verdict)
