@@ -1,5 +1,9 @@
 """One run's life; `run.py` has it in one function. Other packages use only the names below."""
 
+# Each import is an export.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from nestguard.supervisor.bounds import DEFAULT_TREE_USD
 from nestguard.supervisor.call import anchored_for, new_run, settings_for
 from nestguard.supervisor.checks import check_protected
@@ -55,73 +59,3 @@ from nestguard.supervisor.steps import (
 from nestguard.supervisor.stored import CALL_FILE, STORED_FILES, stdin_is_piped
 from nestguard.supervisor.stored import call_of as stored_call
 from nestguard.supervisor.work import long_digest, work_of
-
-__all__ = [
-    "CALL_FILE",
-    "DEFAULT_TREE_USD",
-    "PYTHON",
-    "STORED_FILES",
-    "EndStates",
-    "Grant",
-    "Listener",
-    "LogReader",
-    "Mask",
-    "Options",
-    "PathLike",
-    "Recheck",
-    "Request",
-    "Result",
-    "RunFailed",
-    "Saved",
-    "SessionTree",
-    "StopHandle",
-    "Tree",
-    "Worker",
-    "ancestors",
-    "anchored_for",
-    "answer_for",
-    "attached_paths",
-    "calling_model",
-    "carry_over",
-    "check_protected",
-    "check_status_file",
-    "children_to_replay",
-    "enclosing_run",
-    "fetch_credential",
-    "first_of",
-    "given_prompt",
-    "in_a_thread",
-    "inherited_env",
-    "is_unmerged",
-    "last_denied",
-    "long_digest",
-    "make_plan",
-    "new_run",
-    "parse_request",
-    "parsed",
-    "prune_worktree",
-    "record_inputs",
-    "recover_dead",
-    "report_status",
-    "require_access",
-    "require_owner",
-    "require_readable",
-    "result_of",
-    "retry_hint",
-    "settings_for",
-    "snapshot_files",
-    "spoken_for",
-    "stdin_has_data",
-    "stdin_is_piped",
-    "step_for",
-    "still_tampered",
-    "stop_on_signals",
-    "stop_runs",
-    "stored_call",
-    "supervise",
-    "uninterrupted",
-    "value_of",
-    "wait_until",
-    "why_not_reusable",
-    "work_of",
-]
