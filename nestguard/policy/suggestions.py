@@ -1,22 +1,12 @@
-"""The narrowest sensible rules that let a denied call through."""
+"""The narrowest sensible rules that let a call through."""
 
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from nestguard.policy import rules, shell
-from nestguard.policy.permissions import is_harmless, part_allowed
-
-# Claude Code runs these by itself after an allowed command.
-_FILTERS = {"head", "sort", "tail", "wc"}
-# Their first argument says what they do.
-_TAKE_A_VERB = {
-    *("bash", "brew", "bun", "bundle", "cargo", "docker", "gh", "git", "go", "kubectl", "make"),
-    *("nestguard", "node", "npm", "npx", "pip", "pnpm", "poetry", "python", "python3", "ruby"),
-    *("sh", "uv", "yarn"),
-}
-_PLAIN_WORD = re.compile(r"[\w./@:+=-]+")
+from nestguard.policy import commands, rules
+from nestguard.policy.permissions import part_allowed
 
 
 def path_of(tool: str, arguments: Mapping[str, Any], cwd: str) -> str | None:
@@ -34,7 +24,10 @@ def rules_for(
     tool: str, arguments: Mapping[str, Any], cwd: str, allowed: Sequence[str]
 ) -> list[str]:
     if tool == "Bash":
-        return _for_command(str(arguments.get("command", "")), cwd, allowed)
+        try:
+            return rules_for_command(str(arguments.get("command", "")), cwd, cwd, allowed)
+        except commands.NeedsAllOfBash:
+            return ["Bash"]
     if tool == "Monitor":
         return ["Monitor", "Bash"]
     if tool == "Agent" and arguments.get("isolation"):
@@ -68,56 +61,30 @@ def _for_file(tool: str, path: str, cwd: str) -> str:
 
 
 def _for_path(tool: str, path: str, cwd: str, pattern: str = "") -> str:
-    (rule,) = rules.relative([str(rules.path_rule(tool, path, pattern))], cwd)
+    return shortened(str(rules.path_rule(tool, path, pattern)), cwd)
+
+
+def shortened(anchored: str, cwd: str) -> str:
+    """The rule as a person would write it."""
+    (rule,) = rules.relative([anchored], cwd)
     # A name without a slash would match at any depth.
     return rule.replace("(./", "(", 1) if rule.count("/") > 1 else rule
 
 
-def _for_command(command: str, cwd: str, allowed: Sequence[str]) -> list[str]:
-    """All of Bash for a line that Claude Code does not match against rules."""
-    line = shell.Line(shell.without_text(command))
-    if not line.is_literal or any(part.ended_by == "&" for part in line.commands):
-        return ["Bash"]
-    missing = [part for part in line.commands if part.words and not part_allowed(part, allowed)]
-    main = [part for part in missing if not _is_companion(part)]
-    found = [_for_words([word.source for word in part.words]) for part in main or missing]
-    for part in line.commands:
-        if _leaves_folder([word.text for word in part.words], cwd):
-            return ["Bash"]
-        for operator, target in part.redirections:
-            if not is_harmless(operator, target):
-                path = posixpath.normpath(posixpath.join(cwd, target.text))
-                found.append(_for_file("Read" if operator == "<" else "Edit", path, cwd))
-    return ["Bash"] if "Bash" in found or not found else list(dict.fromkeys(found))
-
-
-def _leaves_folder(words: Sequence[str], cwd: str) -> bool:
-    """Claude Code checks the paths of the file commands that it knows, whatever their rules."""
-    if not words or words[0] in _TAKE_A_VERB - {"git"}:
-        return False
-    paths = (posixpath.normpath(posixpath.join(cwd, word)) for word in words[1:])
-    is_in_home = any(word.startswith("~") for word in words[1:])
-    return is_in_home or any(not f"{path}/".startswith(f"{cwd}/") for path in paths)
-
-
-def _is_companion(part: shell.Command) -> bool:
-    """Not one that may name a file, which a Read rule can put out of reach."""
-    name, *words = [word.text for word in part.words]
-    operands = [word for word in words if not (word.startswith("-") or shell.is_number(word))]
-    if name == "grep":
-        return len(operands) < 2 and not any(re.match(r"-\w*[rRef]", word) for word in words)
-    return name in ("cd", "echo", "true") or (name in _FILTERS and not operands)
-
-
-def _for_words(words: Sequence[str]) -> str:
-    length = 1
-    while length < len(words) and "=" in words[length - 1]:
-        length += 1
-    if words[0] == "timeout":
-        return _for_words(words[2:]) if words[2:] and words[1][0].isdigit() else "Bash"
-    if posixpath.basename(words[length - 1]) in _TAKE_A_VERB:
-        length += 2 if words[length : length + 1] in (["run"], ["-m"]) else 1
-    start = words[:length]
-    if words[0] in ("for", "if", "while") or not all(map(_PLAIN_WORD.fullmatch, start)):
-        return "Bash"
-    return f"Bash({' '.join(start)} *)"
+def rules_for_command(
+    command: str, shell_folder: str, cwd: str, allowed: Sequence[str]
+) -> list[str]:
+    """Raises NeedsAllOfBash for a line that no narrower rule lets through."""
+    parts = commands.parts_of(command)
+    missing = [part for part in parts if part.words and not part_allowed(part, allowed)]
+    main = [part for part in missing if not commands.is_companion(part)]
+    found = [commands.rule_for(part) for part in main or missing]
+    for tool, path, is_redirected in commands.checked_paths(parts, shell_folder):
+        if not f"{path}/".startswith(f"{cwd}/"):
+            fixed, *wildcard = re.split(r"/[^/]*[*?\[]", path, maxsplit=1)
+            found.append(_for_path(tool, fixed or "/", cwd, "**" if wildcard else ""))
+        elif is_redirected:
+            found.append(_for_file(tool, path, cwd))
+    if not found:
+        raise commands.NeedsAllOfBash("no command")
+    return list(dict.fromkeys(found))

@@ -1,0 +1,150 @@
+"""From the calls of a job's past runs to the narrowest readable tool list that covers them."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from nestguard.policy import commands, rules, suggestions
+from nestguard.policy.outcomes import UsageError
+from nestguard.policy.permissions import STATUS_TOOL, UNGUARDABLE, matching_rule
+from nestguard.policy.rules import Rule
+
+# With more rules than this for one folder's entries, the folder is named in their place.
+MAX_RULES_PER_FOLDER = 3
+MAX_DOMAINS = 10
+MAX_NOTES = 8
+# nestguard or Claude Code adds these where they are needed.
+_NEED_NO_LISTING = (STATUS_TOOL, "StructuredOutput")
+# A date, a time or a serial number in a file's name.
+_VARYING = r"(?=(?:[-_.:T]?\d){4})\d(?:[-_.:T]?\d)*"
+
+
+class Proposal(NamedTuple):
+    rules: list[str]
+    runs: int
+    notes: list[str]
+    # One sentence on what it rests on.
+    summary: str
+
+
+class Needs:
+    """What the calls of one job need."""
+
+    def __init__(self) -> None:
+        self.runs = 0
+        self.notes: dict[str, None] = {}
+        # Their paths are relative to the folder of the call's own run.
+        self._rules: set[str] = set()
+        self._needing_bash: dict[str, str] = {}
+        self._folder = ""
+
+    def add_run(self, folder: str) -> None:
+        self.runs += 1
+        self._folder = self._folder or folder
+
+    def add_call(
+        self, tool: str, arguments: Mapping[str, Any], shell_folder: str, folder: str
+    ) -> None:
+        if tool in UNGUARDABLE:
+            self.note(f"nestguard never offers {tool}, which {UNGUARDABLE[tool]}")
+        elif tool == "Bash":
+            self._add_command(str(arguments.get("command", "")), shell_folder, folder)
+        elif tool not in _NEED_NO_LISTING:
+            self._rules.update(suggestions.rules_for(tool, arguments, folder, ()))
+            if tool == "Monitor":
+                self.note("Monitor runs any command, so it needs all of Bash")
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def _add_command(self, command: str, shell_folder: str, folder: str) -> None:
+        if "push" in command and matching_rule("Bash", {"command": command}, rules.FORCE_PUSH):
+            self.note("it has force-pushed, which is denied; deny = [] in [limits] allows that")
+        try:
+            self._rules.update(suggestions.rules_for_command(command, shell_folder, folder, ()))
+        except commands.NeedsAllOfBash as reason:
+            if str(reason) not in self._needing_bash:
+                self._needing_bash[str(reason)] = commands.outline(command)
+
+    def proposal(self, home: str, is_complete: bool) -> Proposal:
+        listed = _tidied(self._valid_rules(), self._folder, home)
+        narrow = [rule for rule in listed if rule.startswith("Bash(")]
+        notes = [
+            f"all of Bash is needed for `{outline}`, which has {reason}"
+            for reason, outline in list(self._needing_bash.items())[:3]
+        ]
+        if notes and narrow:
+            notes.append(f"the other commands need only {', '.join(narrow[:20])}")
+        if notes or "Bash" in listed:
+            listed = sorted({"Bash", *listed} - {*narrow})
+        elif wide := [r for r in narrow if commands.runs_anything(str(Rule.of(r).spec).split())]:
+            notes.append(f"{', '.join(wide)} can run any command, much like all of Bash")
+        if any(rule.startswith(("Bash(claude ", "Bash(nestguard ")) for rule in narrow):
+            notes.append(
+                "it starts other runs; put the tools that only they need in delegate_tools"
+            )
+        return Proposal(
+            listed, self.runs, [*notes, *self.notes][:MAX_NOTES], self._summary(is_complete)
+        )
+
+    def _summary(self, is_complete: bool) -> str:
+        runs = "1 past run" if self.runs == 1 else f"{self.runs} past runs"
+        basis = f"The list rests on {runs if is_complete else f'the newest {runs}'} of this prompt"
+        return f"{basis}." if self._rules or self._needing_bash else f"{basis}, with no tool calls."
+
+    def _valid_rules(self) -> list[str]:
+        valid: list[str] = []
+        for rule in sorted(self._rules):
+            try:
+                valid += rules.parse(rule)
+            except UsageError:
+                self.note(f"a call of {Rule.of(rule).tool[:60]!a} fits no rule, and is left out")
+        return valid
+
+
+def _tidied(listed: Sequence[str], folder: str, home: str) -> list[str]:
+    others = {rule for rule in listed if not rule.startswith(("Read(", "Edit("))}
+    if sum(rule.startswith("WebFetch(") for rule in others) > MAX_DOMAINS:
+        others.add("WebFetch")  # Tomorrow it will follow other links.
+    paths = [Rule.of(rule) for rule in rules.anchored(sorted({*listed} - others), folder, home)]
+    if any(rule.tool == "Read" for rule in paths):
+        # One Read rule would put the rest of the folder out of reach.
+        paths.append(rules.path_rule("Read", folder, "**"))
+    tops = [str(rules.path_rule("Read", top).spec) for top in (folder, home)]
+    for tool in ("Edit", "Read"):
+        specs = {_for_any_day(str(spec), tops) for each, spec in paths if each == tool}
+        others.update(str(Rule(tool, spec)) for spec in _by_folder(specs, tops[1]))
+    kept = [suggestions.shortened(rule, folder) for rule in _widest(others)]
+    return sorted(rule.replace(f"({tops[1]}/", "(~/", 1) for rule in kept)
+
+
+def _for_any_day(spec: str, tops: Sequence[str]) -> str:
+    top = next((top for top in tops if spec.startswith(f"{top}/")), "")
+    # The folders that lead to the working folder do not vary either.
+    top = top or "/" + posixpath.commonpath([spec, tops[0]])
+    return top + re.sub(_VARYING, "*", spec.removeprefix(top))
+
+
+def _by_folder(specs: set[str], home: str) -> set[str]:
+    """Deepest first, many entries of a folder become the folder."""
+    for depth in range(max((spec.count("/") for spec in specs), default=0), 2, -1):
+        below = defaultdict(set)
+        for spec in specs:
+            if len(names := spec.removesuffix("/**").split("/")) > depth:
+                below["/".join(names[:depth])].add(spec)
+        for folder, entries in below.items():
+            if len(entries) > MAX_RULES_PER_FOLDER and not f"{home}/".startswith(f"{folder}/"):
+                specs -= entries
+                specs.add(f"{folder}/**")
+    return specs
+
+
+def _widest(listed: set[str]) -> list[str]:
+    """Without the rules that another one covers."""
+    kept: list[str] = []
+    for rule in sorted(listed, key=lambda each: (len(each.replace("/**", "")), each)):
+        if not rules.within(rule, kept):
+            kept.append(rule)
+    return kept
