@@ -38,7 +38,7 @@ def run(name: str, dry_run: bool) -> None:
     """Run a job now, as its scheduler would.
 
     It runs in its cwd, else in the folder of its file. While it runs, a second `job run` of it
-    exits 75.
+    exits 75. If its `when` exits 1, it is skipped and exits 0.
     """
     try:
         settings = Settings.for_folder()

@@ -209,7 +209,7 @@ class Printer(Listener):
         else:
             if self._kind is Kind.CLAUDE and result.path:
                 self._print(saved_line(result))
-            elif self._kind is Kind.CLAUDE and (result.text or result.ok):
+            elif self._kind is Kind.CLAUDE and (result.text or result.cause is Cause.NONE):
                 self._print(result.text.removesuffix("\n") + "\n")
             # On a terminal, stderr has just said it.
             if last and not result.ok and not (os.isatty(1) and os.isatty(2) and not result.text):

@@ -63,6 +63,12 @@ def _command(value: object) -> str | list[str]:
     return value if isinstance(value, str) else _strings(value)
 
 
+def _shell_line(value: object) -> str:
+    if not (isinstance(value, str) and value.strip()) or "\0" in value:
+        raise ValueError('write a shell line, such as "test -s inbox.txt"')
+    return value
+
+
 def _choice(value: object, among: tuple[str, ...]) -> str:
     choice = unicodedata.normalize("NFKC", str(value)).strip().lower()
     if choice not in among:
@@ -117,6 +123,7 @@ class ModelTable(Table):
 class NotifyTable(Table):
     urls: Strings | None = None
     command: Command | None = None
+    ping_url: Annotated[str, parsed_by(units.parse_ping_url)] | None = None
     on: Annotated[str, parsed_by(_choice, among=("failure", "always"))] | None = None
 
 
@@ -150,6 +157,7 @@ class JobTable(SharedKeys, LimitsTable):
     prompt_file: str | None = None
     brief: BriefTable | None = None
     command: Command | None = None
+    when: Annotated[str, parsed_by(_shell_line)] | None = None
     cwd: str | None = None
     env: dict[str, str] | None = None
     claude_args: list[str] | None = None

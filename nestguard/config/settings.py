@@ -54,6 +54,7 @@ class Job(NamedTuple):
     prompt_file: str | None = None
     brief: Mapping[str, str] | None = None
     command: str | list[str] | None = None
+    when: str | None = None
     cwd: str | None = None
     claude_args: list[str] = []
     allowed_tools: list[str] | None = None

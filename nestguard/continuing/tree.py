@@ -40,7 +40,8 @@ def find(ledger: Ledger, name: str | None) -> Run:
             "only the owner may continue a tree, as that brings fresh money; retry your child",
         )
     supervisor.recover_dead(ledger)
-    run = queries.last_of_label(ledger, name or "", root=True) or runs.named(ledger, name)
+    last = queries.last_of_label(ledger, name, root=True) if name else queries.last_root(ledger)
+    run = last or runs.named(ledger, name)
     root = runs.get(ledger, run.tree)
     if root.verdict and root.verdict.cause is Cause.OVERLAP:
         root = queries.last_of_label(ledger, root.label, root=True) or root

@@ -66,18 +66,21 @@ def prepare(settings: Settings, name: str, *, dry_run: bool = False) -> Request:
         verdict = UsageError(f"[jobs.{name}] has nothing to run; {fix}").verdict
     kind, argv = (Kind.EXEC, argv_of(job.command)) if job.command else (Kind.CLAUDE, ["-p"])
     options = Options(cwd=folder_of(settings, name), dry_run=dry_run)
-    return Request(kind, name, argv, options, exclusive=True, verdict=verdict)
+    return Request(kind, name, argv, options, exclusive=True, when=job.when, verdict=verdict)
 
 
 def why_cannot_run(settings: Settings, name: str, path: str | None = None) -> str | None:
     """Why a run of the job could not start, found at no cost. `path` stands for our PATH."""
     with temporary_env(CONFIG_VARIABLE, None):
         result = supervisor.supervise(prepare(settings, name, dry_run=True))
-    return _missing_program(settings, name, path) if result.ok else result.reason
+    if not result.ok:
+        return result.reason
+    missing = (_missing_program(settings, name, key, path) for key in ("when", "command"))
+    return next(filter(None, missing), None)
 
 
-def _missing_program(settings: Settings, name: str, path: str | None) -> str | None:
-    command = settings.job(name).command
+def _missing_program(settings: Settings, name: str, key: str, path: str | None) -> str | None:
+    command = getattr(settings.job(name), key)
     if isinstance(command, str):
         # Of a shell line, only a plain path at its start is surely a program.
         command = re.findall(r"^\s*([\w.-]*/[\w./-]+)(?:\s|$)", command)
@@ -87,9 +90,10 @@ def _missing_program(settings: Settings, name: str, path: str | None) -> str | N
         program = os.path.join(folder_of(settings, name), program.removeprefix("./"))
     if which(program, path=(settings.secret("env", name) or {}).get("PATH", path)):
         return None
+    what = "its command" if key == "command" else f"its `{key}` command"
     if "/" in program and os.path.isfile(program):
-        return f"its command {program} is not executable; run chmod +x on it"
-    return f"its command {program} was not found; correct it"
+        return f"{what} {program} is not executable; run chmod +x on it"
+    return f"{what} {program} was not found; correct it"
 
 
 @contextlib.contextmanager

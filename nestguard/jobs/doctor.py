@@ -109,10 +109,13 @@ def _notifications(settings: Settings) -> Iterator[Finding]:
     for name in unknown:
         yield Finding("error", topic, f"{name}: {targets.UNKNOWN_URL}")
     for path in settings.files:
-        holds_one = any(table.urls for table in targets.read([path], labels).values())
+        holds_one = any(
+            each.urls or each.ping_url for each in targets.read([path], labels).values()
+        )
         if holds_one and os.stat(path).st_mode & 0o044:
             text = f"other users can read the addresses in {path}"
             yield Finding("warning", topic, text, f"run `chmod 600 {shlex.quote(path)}`")
+    yield from _shared_pings(settings, tables)
     unheard = [name for name in catalog.scheduled(settings) if name not in tables]
     if not tables and any(settings.sets("notify", label) for label in labels):
         text = "the notify table has no urls and no command, so nobody is told"
@@ -123,6 +126,17 @@ def _notifications(settings: Settings) -> Iterator[Finding]:
         yield Finding("warning", topic, text, "add a [notify] table with urls or a command")
     elif tables and not unknown:
         yield Finding("ok", topic, "they are set up; none was sent as a test")
+
+
+def _shared_pings(settings: Settings, tables: Mapping[str, targets.Targets]) -> Iterator[Finding]:
+    jobs_of: dict[str, list[str]] = {}
+    for name in settings.job_names:
+        if name in tables and tables[name].ping_url and catalog.has_work(settings.job(name)):
+            jobs_of.setdefault(tables[name].ping_url.rstrip("/"), []).append(name)
+    for jobs in jobs_of.values():
+        if len(jobs) > 1:
+            text = f"{', '.join(jobs)} share one ping_url, so one can hide that another never ran"
+            yield Finding("warning", "notifications", text, "give each its own notify.ping_url")
 
 
 def _ledger(ledger: Ledger, settings: Settings) -> Iterator[Finding]:

@@ -35,6 +35,8 @@ class JobStatus(NamedTuple):
     has_work: bool
     # Of its last run.
     notices: tuple[str, ...]
+    # The latest skip, if it came after the last real run.
+    skip: Run | None
 
     @property
     def last(self) -> Run | None:
@@ -54,6 +56,7 @@ class JobStatus(NamedTuple):
             "overdue": self.overdue_since,
             "never run": self.has_work and self.last is None,
             "settings only": not self.has_work,
+            "skipped since": self.skip and self.skip is not self.last,
             "continued": len(self.chain) > 1,
             "paused": self.paused,
             "not installed": self.schedule and not self.scheduler,
@@ -69,9 +72,15 @@ def statuses(ledger: Ledger, settings: Settings) -> list[JobStatus]:
         schedule = settings.job(name).schedule
         last = queries.last_of_label(ledger, name, root=bool(schedule))
         chain = continuations.chain(ledger, last) if last else []
+        skip = queries.last_skip(ledger, name, last)
         # Firings count from the last run, or from the install if that was later. A continuation
         # is no firing.
         marks = [chain[-1].ended or now] if chain else []
+        if skip:
+            marks.append(skip.ended or now)
+            # A skip does not hide a failure.
+            if last is None or last.is_ok:
+                last, chain = skip, [skip]
         scheduler = None
         if name in units and installing.is_from(units[name][1], settings.files):
             scheduler = units[name][0].name
@@ -85,7 +94,9 @@ def statuses(ledger: Ledger, settings: Settings) -> list[JobStatus]:
         works = catalog.has_work(settings.job(name))
         noticed = notices.of_branch(ledger, last.id) if last else ()
         found.append(
-            JobStatus(name, schedule, chain, upcoming, missed, scheduler, is_paused, works, noticed)
+            JobStatus(
+                name, schedule, chain, upcoming, missed, scheduler, is_paused, works, noticed, skip
+            )
         )
     return found
 
@@ -99,11 +110,12 @@ def as_json(job: JobStatus) -> dict[str, Any]:
         "next_run": iso_time(job.next_run.timestamp()) if job.next_run else None,
         "overdue": job.overdue_since is not None,
         "paused": job.paused,
+        "last_skipped": iso_time(job.skip.created) if job.skip else None,
         "last_run": last
         and {
             "run_id": last.id,
             "created": iso_time(last.created),
-            "outcome": last.verdict.outcome if last.verdict else last.state,
+            "outcome": last.verdict.word if last.verdict else last.state,
             "resolution": last.resolution or None,
             "reason": last.verdict.reason if last.verdict else "",
             "notices": job.notices,

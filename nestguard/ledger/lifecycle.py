@@ -68,7 +68,7 @@ def admit(
         ancestors = [other for other in live if other.id in run.ancestor_ids]
         if len(ancestors) < len(run.ancestor_ids) or any(above.stop for above in ancestors):
             raise Refusal(Cause.ORPHANED, "the parent run is stopping; do not retry")
-        _require_not_paused(ledger, run)
+        require_not_paused(ledger, run)
         if spends and (reason := usage_limit()):
             if not reset_waits.is_wanted(settings, [*ancestors, run]):
                 raise Refusal(Cause.USAGE_LIMIT, reason)
@@ -96,7 +96,7 @@ def admit(
         return runs.move(ledger, run, State.RUNNING, {"cap": run.cap}, **changes)
 
 
-def _require_not_paused(ledger: Ledger, run: Run) -> None:
+def require_not_paused(ledger: Ledger, run: Run) -> None:
     for hold in holds.standing(ledger):
         if hold.cause is Cause.PAUSE and hold.subject in ("", run.label):
             resume = f"nestguard resume {hold.subject}".strip()

@@ -9,8 +9,12 @@ from collections.abc import Iterator
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import ALL_TIME, Period
-from nestguard.policy.outcomes import Cause
 from nestguard.policy.runs import Kind, Run
+
+_LATEST = "ORDER BY seq DESC LIMIT 1"
+_CAUSE = "ifnull(json_extract(verdict, '$.cause'), '')"
+# A skip and a refused overlap say nothing about the work.
+_IS_ABOUT_WORK = f"{_CAUSE} NOT IN ('skipped', 'overlap')"
 
 
 def is_empty(ledger: Ledger) -> bool:
@@ -68,21 +72,26 @@ def wraps(parent: Run, child: Run) -> bool:
 
 
 def last_of_label(ledger: Ledger, label: str, *, root: bool) -> Run | None:
-    """Passes over a refused overlap, which says nothing about the work."""
-    rows = ledger.rows(
-        "SELECT * FROM runs WHERE label = ? AND (+parent IS NULL OR NOT ?) "
-        "AND json_extract(verdict, '$.cause') IS NOT ? ORDER BY seq DESC LIMIT 1",
-        (label, root, Cause.OVERLAP),
-    )
-    return with_wrappers(ledger, runs.decode(rows[0])) if rows else None
+    condition = "label = ? AND (+parent IS NULL OR NOT ?)"
+    found = runs.select(ledger, f"{condition} AND {_IS_ABOUT_WORK} {_LATEST}", label, root)
+    return with_wrappers(ledger, found[0]) if found else None
+
+
+def last_root(ledger: Ledger) -> Run | None:
+    return next(iter(runs.select(ledger, f"+parent IS NULL AND {_IS_ABOUT_WORK} {_LATEST}")), None)
+
+
+def last_skip(ledger: Ledger, label: str, after: Run | None) -> Run | None:
+    condition = "label = ? AND seq > ifnull((SELECT seq FROM runs WHERE id = ?), 0)"
+    condition += f" AND {_CAUSE} = 'skipped' {_LATEST}"
+    return next(iter(runs.select(ledger, condition, label, after and after.id)), None)
 
 
 def has_namesake(ledger: Ledger, root: Run) -> bool:
     """Whether another root of this label ran beside or after it, or in another folder."""
-    sql = """SELECT 1 FROM runs WHERE label = ? AND +parent IS NULL AND id != ?
-        AND (ended IS NULL OR ended > ? OR cwd != ?)
-        AND json_extract(verdict, '$.cause') IS NOT ? LIMIT 1"""
-    return bool(ledger.value(sql, (root.label, root.id, root.created, root.cwd, Cause.OVERLAP)))
+    sql = f"""SELECT 1 FROM runs WHERE label = ? AND +parent IS NULL AND id != ?
+        AND (ended IS NULL OR ended > ? OR cwd != ?) AND {_IS_ABOUT_WORK} LIMIT 1"""
+    return bool(ledger.value(sql, (root.label, root.id, root.created, root.cwd)))
 
 
 def tree_ended(ledger: Ledger, run_id: str) -> float | None:

@@ -11,7 +11,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 _VARIABLE = r"(?i:(https?|all|no|grpc)_proxy)|(REQUESTS|CURL)_CA_BUNDLE|SSL_CERT_(FILE|DIR)|OTEL_.*"
@@ -28,7 +28,9 @@ def variables(job_env: object) -> dict[str, str]:
     return {name: text for name, text in os.environ.items() if name.lower() not in replaced} | own
 
 
-def call_sender(module: str, request: Mapping[str, Any], env: Mapping[str, str]) -> Any:
+def call_sender(
+    module: str, request: Mapping[str, Any], env: Mapping[str, str], pass_fds: Sequence[int] = ()
+) -> Any:
     """The module's answer, or None if it gives none within the request's `seconds`."""
     try:
         done = subprocess.run(
@@ -40,6 +42,7 @@ def call_sender(module: str, request: Mapping[str, Any], env: Mapping[str, str])
             stderr=subprocess.DEVNULL,
             timeout=request["seconds"] + START_SECONDS,
             start_new_session=True,
+            pass_fds=pass_fds,
         )
         return json.loads(done.stdout)
     except (subprocess.TimeoutExpired, OSError, ValueError):

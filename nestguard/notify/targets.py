@@ -1,5 +1,6 @@
 """Where a label's messages go."""
 
+import contextlib
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from nestguard.config import load, paths
 from nestguard.config.settings import argv_of
 from nestguard.policy.outcomes import UsageError
+from nestguard.policy.units import parse_ping_url
 
 # Set for a notify command, which would call itself for ever if the runs that it starts notified.
 NOTIFYING = "NESTGUARD_NOTIFYING"
@@ -26,6 +28,11 @@ class Targets(NamedTuple):
     # The job's `env` table, as the files have it.
     env: object = None
     files: Sequence[str] = ()
+    ping_url: str = ""
+
+    @property
+    def takes_messages(self) -> bool:
+        return bool(self.urls or self.command)
 
 
 def files_around(cwd: str) -> list[str]:
@@ -40,7 +47,7 @@ def read(files: Sequence[str], labels: Sequence[str]) -> dict[str, Targets]:
     """For each label that has any."""
     tables = load.read_notify(files, labels)
     found = {label: _targets(table, files) for label, table in tables.items()}
-    return {label: each for label, each in found.items() if each.urls or each.command}
+    return {label: each for label, each in found.items() if each.takes_messages or each.ping_url}
 
 
 def _targets(table: Mapping[str, Any], files: Sequence[str]) -> Targets:
@@ -49,7 +56,10 @@ def _targets(table: Mapping[str, Any], files: Sequence[str]) -> Targets:
     argv = argv_of(command) if command and isinstance(command, str) else _strings(command)
     always = str(table.get("on")).strip().lower() == "always"
     folder = str(table.get("folder", "/"))
-    return Targets(_strings(table.get("urls")), argv, folder, always, table.get("env"), files)
+    urls, ping_url = _strings(table.get("urls")), ""
+    with contextlib.suppress(ValueError):
+        ping_url = parse_ping_url(table.get("ping_url", ""))
+    return Targets(urls, argv, folder, always, table.get("env"), files, ping_url)
 
 
 def _strings(value: object) -> list[str]:

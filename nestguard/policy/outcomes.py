@@ -16,7 +16,7 @@ class Outcome(StrEnum):
 
 
 class Cause(StrEnum):
-    """Why a run was not OK. The values are stored in the ledger."""
+    """Why a run was not OK, or was skipped. The values are stored in the ledger."""
 
     NONE = ""
     CLAUDE = "claude"
@@ -46,6 +46,8 @@ class Cause(StrEnum):
     NOT_FOUND = "not_found"
     SIGNAL = "signal"
     STOPPED = "stopped"
+    WHEN = "when"
+    SKIPPED = "skipped"
 
 
 _CODE_OF_CAUSE = {
@@ -103,16 +105,22 @@ class Verdict(NamedTuple):
     def ok(self) -> bool:
         return self.outcome is Outcome.OK
 
+    @property
+    def word(self) -> str:
+        """The outcome as people read it."""
+        return Cause.SKIPPED if self.cause is Cause.SKIPPED else self.outcome
+
     def line(self, key: str) -> str:
         """E.g. `dept@L1 > worker@L2: FAILED: 3 tests`, for the run named `key`."""
         reason = f": {self.reason}" if self.reason else ""
-        return f"{' > '.join(self.chain(key))}: {self.outcome.upper()}{reason}"
+        return f"{' > '.join(self.chain(key))}: {self.word.upper()}{reason}"
 
     def chain(self, key: str) -> tuple[str, ...]:
         return self.below if self.speaks_for_child else (key, *self.below)
 
 
 OK = Verdict.of(Outcome.OK, Cause.NONE, "")
+SKIPPED = Verdict.of(Outcome.OK, Cause.SKIPPED, "its `when` found nothing to do")
 
 
 def failed(cause: Cause, reason: str, code: int | None = None) -> Verdict:

@@ -238,6 +238,10 @@ class Run(NamedTuple):
         """Ended, and OK."""
         return self.verdict is not None and self.verdict.ok
 
+    @property
+    def is_skipped(self) -> bool:
+        return self.verdict is not None and self.verdict.cause is Cause.SKIPPED
+
     def within(self, branch: str) -> bool:
         return self.id == branch or branch in self.ancestor_ids
 

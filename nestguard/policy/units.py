@@ -24,6 +24,8 @@ _SECONDS_PER = {
     **dict.fromkeys(("mo", "month", "months"), 30 * 86_400),
 }
 _SPAN = r"(\d{1,9}(?:\.\d+)?|\.\d+)\s*([A-Za-z]+)\s*"
+# Nothing, or the scheme, a login, the host, a port, and the rest.
+_PING_URL = r"(?ai)|https?://([^\s/\[\]]*@)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?([/?][!-~]*)?"
 
 
 def _number(value: object) -> float:
@@ -132,3 +134,10 @@ def file_name(text: str) -> str:
     readable = re.sub(r"[^\w.+ -]+", "_", text).lstrip(". -_").rstrip(". ")
     readable = readable.encode()[:MAX_NAME_BYTES].decode(errors="ignore")
     return text if text and readable == text else f"{readable or 'item'}-{digest(text)}"
+
+
+def parse_ping_url(value: object) -> str:
+    """Empty for none. The error does not repeat the value, which is a secret."""
+    if not (isinstance(value, str) and re.fullmatch(_PING_URL, value.strip())):
+        raise ValueError('write one address, such as "https://hc-ping.com/UUID", or "" for none')
+    return value.strip()

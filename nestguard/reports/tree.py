@@ -31,6 +31,7 @@ _STYLES = {
     "refused": "yellow",
     "running": "cyan",
     "waiting": "dim",
+    "skipped": "dim",
 }
 
 
@@ -233,7 +234,7 @@ def _lines(branch: Branch, line: Line, indent: str) -> Iterator[Line]:
 def status(run: Run) -> str:
     if run.resolution:
         return "resolved"
-    return run.verdict.outcome if run.verdict else run.state
+    return run.verdict.word if run.verdict else run.state
 
 
 def seconds(item: Run | Subagent) -> float | None:

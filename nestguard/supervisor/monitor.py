@@ -87,7 +87,6 @@ class Supervisor:
         self.run = lifecycle.register(ledger, self.run, plan.settings)
         ledger.require_in_place()
         self.account = Account(ledger, [*plan.ancestors, self.run], plan.settings)
-        status.clear(self.run.status_file, paths.run_folder(ledger.home, self.run.id))
         inherited = plan.request.caller.env if plan.request.caller else inherited_env()
         self.secrets = Secrets(self.run, plan.settings, inherited, plan.request.options.env or {})
         self.env = {**inherited, **self.secrets.env}
@@ -101,7 +100,11 @@ class Supervisor:
             self.update(vault=vault.path)
         self.subscription = Subscription(ledger, plan, self.claude_env)
         self.run = self.run._replace(login=self.subscription.login)
-        for text in plan.notices:
+
+    def prepare_for_work(self) -> None:
+        """Not for a run that is skipped, which leaves the last run's STATUS as it is."""
+        status.clear(self.run.status_file, paths.run_folder(self.ledger.home, self.run.id))
+        for text in self.plan.notices:
             self.notice(text)
 
     def wait_for_admission(self, *, may_spend: bool = True) -> None:

@@ -50,10 +50,11 @@ def enclosing_run(
         if not block.is_active:
             raise Refusal(Cause.ORPHANED, "the tree has ended; start runs inside it")
         return block
-    live = {run.id: run for run in runs.live(ledger) if run.is_active}
+    handle = os.environ.get(RUN_ID)
+    # A run that is not admitted yet has processes too: those of its `when`.
+    live = {r.id: r for r in runs.live(ledger) if r.is_active or r.pid or r.id == handle}
     if beside_trees:
         live = {i: run for i, run in live.items() if (run.kind, run.pid) != (Kind.GROUP, own_pid)}
-    handle = os.environ.get(RUN_ID)
     handled = live.get(handle or "")
     # Variables can be dropped or reset, so ancestry decides whenever another run could be meant.
     if any(run.pid and not (handled and handled.within(run.id)) for run in live.values()):

@@ -319,6 +319,7 @@ def describe(plan: Plan) -> dict[str, Any]:
         "ceiling": run.permissions.ceiling,
         "deny": run.permissions.deny,
         "sandbox_domains": run.permissions.domains,
+        "when": plan.request.when,
         "verify": list(plan.checks),
         "prompt": one_line(plan.prompt.text, 200) or None,
         "command": shlex.join(argv),

@@ -205,6 +205,8 @@ class Request(NamedTuple):
     adopted: bool = False
     # Refuse while another exclusive run of this label is live.
     exclusive: bool = False
+    # A job's shell line, which says whether to run at all.
+    when: str | None = None
     # The id of a parent that this same process supervises.
     parent: str | None = None
     caller: Caller | None = None
@@ -244,6 +246,8 @@ class Request(NamedTuple):
 
     # The id of the run that this call continues. Without one, it is found by its work.
     continues: str | None = None
+    # For the run that goes on by itself after a usage limit.
+    is_after_reset: bool = False
     # For a `with tree(resume=True)` block.
     resumes: bool = False
     # False for a map's items, among which the map has chosen what to keep.

@@ -64,6 +64,8 @@ def _request_for(ledger: Ledger, plan: Plan, run: Run) -> Request:
         events.add(ledger, run.tree, "granted", **{k: v._asdict() for k, v in grants.items()})
     return request._replace(
         continues=run.id,
+        is_after_reset=True,
+        when=None,
         read_prompt=plan.prompt,
         settings=plan.settings,
         grants=None if run.parent else grants,

@@ -23,9 +23,10 @@ from nestguard.supervisor import (
     run_worktree,
     status,
     stored,
+    when,
 )
 from nestguard.supervisor.checks import run_checks, snapshot_protected
-from nestguard.supervisor.finalize import finalize, notify_without_ledger
+from nestguard.supervisor.finalize import announce_start, finalize, notify_without_ledger
 from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.merge import merge_if_ok
 from nestguard.supervisor.monitor import Supervisor
@@ -45,6 +46,10 @@ from nestguard.supervisor.verdict import Checks, Ending, Judgement, combine
 def _live(ledger: Ledger, plan: Plan, stop: StopHandle, listener: Listener) -> Result:
     with _finalized(ledger, plan, stop, listener) as (supervisor, end):
         supervisor.register()
+        if not (plan.ancestors or plan.request.is_after_reset):
+            announce_start(ledger, supervisor.run, plan.settings)
+        when.require_work(supervisor)
+        supervisor.prepare_for_work()
         step = continuation.begin(supervisor)
         supervisor.wait_for_admission(may_spend=step is None)
         with run_worktree.entered(supervisor), process_tree(supervisor) as processes:

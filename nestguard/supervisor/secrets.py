@@ -71,7 +71,9 @@ class Secrets:
         yield from (os.environ, self._inherited_env, self.env, self.credentials)
         for table in self._by_label.values():
             yield table.get("env", {})
-            urls = table.get("notify", {}).get("urls", [])
+            notify = table.get("notify", {})
+            yield {"WEBHOOK": notify.get("ping_url", "").strip().partition("?")[0].rstrip("/")}
+            urls = notify.get("urls", [])
             yield from ({"WEBHOOK": url} for url in ([urls] if isinstance(urls, str) else urls))
 
 

@@ -1,4 +1,4 @@
-"""Running a plain command for a run: that of an `exec`, or a `--verify` check."""
+"""Running a plain command for a run: that of an `exec`, a `--verify` check, or a `when`."""
 
 import os
 import shlex
@@ -42,8 +42,11 @@ class _Done(NamedTuple):
         reason = f"{said} ({ending})" if said else ending
         verdict = failed(cause, reason + self.mask.text(source), code)
         if len(out) > 1 or len(err) > 1:
-            return verdict._replace(output="\n".join([*out, *err]))
+            return verdict._replace(output=self.last_lines())
         return verdict
+
+    def last_lines(self) -> str:
+        return "\n".join([*self._last_lines(self.stdout), *self._last_lines(self.stderr)])
 
     def _last_lines(self, output: Output) -> list[str]:
         # Colour codes go first, since one may stand inside a secret.
@@ -73,6 +76,12 @@ def check_env(supervisor: Supervisor) -> dict[str, str]:
 def run_check(supervisor: Supervisor, processes: Processes, command: str) -> Verdict:
     done = _check(supervisor, processes, command, check_env(supervisor), supervisor.run.cwd)
     return done.failure(Cause.VERIFY, f", from the check `{command}`") if done.code else OK
+
+
+def run_shell_line(supervisor: Supervisor, processes: Processes, line: str) -> _Done:
+    """What it prints goes only to the log."""
+    env, cwd = _without_token(supervisor), supervisor.run.cwd
+    return _run(supervisor, processes, argv_of(line), env, cwd, subprocess.DEVNULL, Listener())
 
 
 def run_helper(supervisor: Supervisor, processes: Processes, argv: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from nestguard.config import paths
 from nestguard.policy.outcomes import Cause, Outcome, RunError, Verdict
 from nestguard.policy.runs import Kind, Run
-from nestguard.supervisor import prompt
+from nestguard.supervisor import prompt, status
 from nestguard.supervisor.monitor import Supervisor
 from nestguard.supervisor.plan import Plan, checks_of
 from nestguard.supervisor.process.spawn import Worker
@@ -78,6 +78,7 @@ def run_attempts(
             options=options.for_member(),
             parent=group.id,
             exclusive=False,
+            when=None,
             continues=None,
             grants=None,
         )
@@ -105,6 +106,8 @@ def run_attempts(
     )
     whole = supervise(group, stop, Listener())
     if not tried:
+        if whole.outcome is Outcome.FAILED:  # Its `when` did, and no attempt will say so.
+            status.write_final(plan.run.status_file, spoken_for(whole))
         return whole
     output: tuple[str, ...] = ("attempt", "branch", "kept_summary", "raw", "session_id", "stderr")
     output += ("structured_output", "text")
