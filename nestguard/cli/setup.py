@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
+import shutil
 import sys
 import tempfile
 from importlib.resources import files
@@ -27,6 +28,7 @@ from nestguard.testing import Offline, ScriptedAPI, bash, bundled_claude, delega
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 MAX_NAMED = 10
+WRAPPER = "claude-run.sh"
 LEVELS = ("ceo", "dept-publishing", "boss", "editor", "epub-worker")
 ALL_FINE = say("All fine!")
 CHECK = "test -f fixed || { echo 3 tests failed; exit 1; }"
@@ -34,7 +36,12 @@ CHECK = "test -f fixed || { echo 3 tests failed; exit 1; }"
 
 @click.command("init")
 @click.option("--user", is_flag=True, help="For all your projects, instead of this folder.")
-def init_command(user: bool) -> None:
+@click.option(
+    "--wrapper",
+    is_flag=True,
+    help=f"Also write {WRAPPER} here, for scripts that call `claude_run LABEL ARGS...`.",
+)
+def init_command(user: bool, wrapper: bool) -> None:
     """Write a commented nestguard.toml, and a skill that teaches Claude Code to delegate.
 
     A file that exists is left as it is.
@@ -44,8 +51,10 @@ def init_command(user: bool) -> None:
     config = Path(paths.user_config_file() if user else FILE_NAME)
     skill = (user_folder() if user else Path(".claude")) / "skills" / "nestguard" / "SKILL.md"
     # The configuration is private, since it may come to hold webhook addresses.
-    is_new = _create(config, "starter.toml", 0o600)
-    _create(skill, "SKILL.md", 0o644)
+    is_new = _create(config, _template("starter.toml"), 0o600)
+    _create(skill, _template("SKILL.md"), 0o644)
+    if wrapper and not _create(Path(WRAPPER), _wrapper(), 0o644):
+        click.echo(f"  to replace it: mv {WRAPPER} {WRAPPER}.old && nestguard init --wrapper")
     above = (folder / FILE_NAME for folder in Path.cwd().parents)
     if is_new and not user and (hidden := next(filter(os.path.exists, above), None)):
         diagnostics.say("warning", f"runs in this folder now read {config} instead of {hidden}")
@@ -58,14 +67,28 @@ def init_command(user: bool) -> None:
     click.echo("next: `nestguard doctor` checks the set-up")
 
 
-def _create(path: Path, template: str, mode: int) -> bool:
+def _template(name: str) -> bytes:
+    return (files("nestguard.jobs") / "templates" / name).read_bytes()
+
+
+def _wrapper() -> bytes:
+    """With the path of this nestguard in its last line, since a scheduler's PATH is short."""
+    text = _template(WRAPPER)
+    folders = (os.path.dirname(os.path.abspath(each)) for each in (sys.argv[0], sys.executable))
+    if found := shutil.which("nestguard", path=os.pathsep.join(folders)):
+        before, variable, _ = text.rpartition(b"_nestguard_installed=")
+        return before + variable + os.fsencode(f"{shlex.quote(found)}\n")
+    return text
+
+
+def _create(path: Path, content: bytes, mode: int) -> bool:
     if os.path.lexists(path):
         click.echo(f"kept {path}, which exists")
         return False
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write((files("nestguard.jobs") / "templates" / template).read_bytes())
+            file.write(content)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}; fix that and try again") from None
     click.echo(f"wrote {path}")
