@@ -40,6 +40,7 @@ from nestguard.supervisor.runners.claude import run_claude
 from nestguard.supervisor.runners.command import check_env, run_command
 from nestguard.supervisor.runners.group import run_attempts, run_group
 from nestguard.supervisor.sweep import Processes, process_tree
+from nestguard.supervisor.takeover import take_over
 from nestguard.supervisor.verdict import Checks, Ending, Judgement, combine
 
 
@@ -56,7 +57,7 @@ def _live(ledger: Ledger, plan: Plan, stop: StopHandle, listener: Listener) -> R
             protected = snapshot_protected(supervisor)
             supervisor.on_move = partial(claude_worktree.follow, supervisor, protected)
             work = partial(_work, supervisor, processes)
-            ending = continuation.take_over(supervisor, processes, step, work) if step else work()
+            ending = take_over(supervisor, processes, step, work) if step else work()
             end.ending = ending
             claude_worktree.collect_status(supervisor)
             end.ending = run_worktree.commit(supervisor, ending)
