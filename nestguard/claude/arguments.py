@@ -93,6 +93,20 @@ class CommandLine(NamedTuple):
     def last(self, name: str) -> str | None:
         return next(reversed(self.values(name)), None)
 
+    def without(self, *names: str) -> "CommandLine":
+        return self._replace(flags=[flag for flag in self.flags if flag.name not in names])
+
+    def with_flag(self, name: str, value: str) -> "CommandLine":
+        return self._replace(flags=[*self.flags, Flag(name, (value,))])
+
+    def for_another_start(self) -> "CommandLine":
+        """A session's id can be given only once."""
+        return self.without("--session-id")
+
+    def resuming(self, session: str) -> "CommandLine":
+        line = self.for_another_start().without(*_RESUMES, "--fork-session")
+        return line.with_flag("--resume", session)
+
     @property
     def prompt(self) -> str | None:
         return self.words[0] if self.words else None

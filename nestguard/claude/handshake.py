@@ -7,7 +7,6 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from nestguard.claude import confinement, login, mcp, permissions, program, protocol, sandbox, tools
-from nestguard.claude.arguments import Flag
 from nestguard.claude.host import Host
 from nestguard.claude.launch import Launch
 from nestguard.claude.protocol import Answer
@@ -154,8 +153,7 @@ def _reusing_worktree(launch: Launch, folder: str) -> Launch:
     _, is_usual, name = folder.rpartition("/.claude/worktrees/")
     if not (is_usual and launch.line.has("--worktree")) or launch.line.last("--worktree"):
         return launch
-    flags = [flag for flag in launch.line.flags if flag.name != "--worktree"]
-    return launch._replace(line=launch.line._replace(flags=[*flags, Flag("--worktree", (name,))]))
+    return launch._replace(line=launch.line.without("--worktree").with_flag("--worktree", name))
 
 
 def _pin_variables(theirs: Mapping[str, str], pinned: Mapping[str, str]) -> Exchange[None]:

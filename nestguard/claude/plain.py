@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
-from nestguard.claude.arguments import CommandLine, Flag
+from nestguard.claude.arguments import CommandLine
 from nestguard.claude.permissions import read_settings, texts, user_folder
 from nestguard.claude.tools import SERVER
 from nestguard.config.text import read_text
@@ -98,7 +98,7 @@ def with_plan_mode(cwd: str, line: CommandLine, env: Mapping[str, str]) -> Comma
     """Where the settings choose plan mode, their allow rules must change nothing either."""
     if _mode(cwd, line, env) != "plan":
         return line
-    return line._replace(flags=[*line.flags, Flag("--permission-mode", ("plan",))])
+    return line.with_flag("--permission-mode", "plan")
 
 
 def _mode(cwd: str, line: CommandLine, env: Mapping[str, str]) -> str | None:

@@ -249,10 +249,10 @@ def _command_line(call: Call, *, lacks_prompt: bool = False) -> CommandLine:
     job, attempt = call.job, call.request.attempt
     own = arguments.parse(call.request.argv, lacks_prompt=lacks_prompt)
     schema = [Flag("--json-schema", (read_text(job.output_schema),))] if job.output_schema else []
-    flags = [*schema, *arguments.parse(job.claude_args).flags, *own.flags]
+    line = CommandLine([*schema, *arguments.parse(job.claude_args).flags, *own.flags], own.words)
     if attempt and attempt.is_retry:
-        flags = [flag for flag in flags if flag.name != "--session-id"]  # It is in use now.
-    arguments.check(line := CommandLine(flags, own.words))
+        line = line.for_another_start()
+    arguments.check(line)
     for flag in own.flags:
         if flag.name in arguments.NEED_ALL_OF_BASH:
             permissions.require_all_of_bash(call.inherited, flag.name)

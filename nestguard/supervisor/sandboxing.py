@@ -6,7 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from nestguard.claude import confinement
-from nestguard.claude.arguments import Flag
 from nestguard.claude.launch import Launch
 from nestguard.claude.permissions import user_folder
 from nestguard.config import load, paths, platform
@@ -125,7 +124,7 @@ def fitted(launch: Launch, run: Run, ancestors: Sequence[Run]) -> Launch:
     models = [each for each in ancestors if is_in_one(each) and parent.calling_model([each])]
     if any(run.worktree or each.cwd != run.cwd for each in models):
         # A model above may have written this folder's settings, hooks and all.
-        line = line._replace(flags=[*line.flags, Flag("--setting-sources", ("user",))])
+        line = line.with_flag("--setting-sources", "user")
     roots = (os.environ.get("CLAUDE_CODE_TMPDIR"), os.environ.get("TMPDIR"), "/tmp")
     launch = launch._replace(
         line=line,

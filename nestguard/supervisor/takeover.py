@@ -4,7 +4,6 @@ import contextlib
 import os
 from collections.abc import Callable
 
-from nestguard.claude.arguments import Flag
 from nestguard.config import paths
 from nestguard.ledger import continuations, runs
 from nestguard.policy.outcomes import OK, Cause, RunError, Verdict, failed
@@ -19,7 +18,6 @@ from nestguard.supervisor.steps import Step
 from nestguard.supervisor.sweep import Processes
 from nestguard.supervisor.verdict import Ending
 
-_SESSION_FLAGS = ("--continue", "--fork-session", "--from-pr", "--resume", "--session-id")
 _GO_ON = (
     "Finish the task without repeating what is done, and then give your whole answer, "
     "since an earlier one is not kept."
@@ -140,8 +138,7 @@ def _go_on(supervisor: Supervisor, step: Step, report: str, work: Callable[[], E
     line = plan.launch.line
     # Later prompts of a stream may never have been sent.
     if step.action is Action.RESUME and len(plan.prompt.messages) == 1:
-        flags = [flag for flag in line.flags if flag.name not in _SESSION_FLAGS]
-        resuming = line._replace(flags=[*flags, Flag("--resume", (step.source.session_id,))])
+        resuming = line.resuming(step.source.session_id)
         told = prompt.of_text(f"nestguard: this run was interrupted, and goes on now. {_GO_ON}")
         # Saying "I still cannot" must not pass for success.
         standing = _standing_denial(supervisor, step) or _standing_claim(supervisor, step)
@@ -156,10 +153,8 @@ def _go_on(supervisor: Supervisor, step: Step, report: str, work: Callable[[], E
         if supervisor.run.billing or supervisor.stop_reason or ending.verdict.ok:
             return ending
         step = step._replace(why=f"its session cannot be resumed: {ending.verdict.reason}")
-    # A session's id can be given only once.
-    fresh = line._replace(flags=[flag for flag in line.flags if flag.name != "--session-id"])
     supervisor.plan = plan._replace(
-        launch=plan.launch._replace(line=fresh),
+        launch=plan.launch._replace(line=line.for_another_start()),
         prompt=prompt.with_data(plan.prompt, report, "\n\n"),
     )
     _note(supervisor, step._replace(action=Action.RESTART))
