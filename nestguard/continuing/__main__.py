@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nestguard import supervisor
 from nestguard.config import paths
 from nestguard.continuing.replay import call_of, replay
+from nestguard.ledger import continuations
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import UsageError
 from nestguard.policy.runs import Run
@@ -22,7 +23,7 @@ def main() -> None:
         started: list[tuple[Run, Worker[Result]]] = []
         children = supervisor.children_to_replay(ledger, parent)
         for child in children:
-            first = supervisor.first_of(ledger, child)
+            first = continuations.original(ledger, child)
             # Those that had ended before it was first called may have made its input.
             before = [worker for run, worker in started if (run.ended or 0) <= first.created]
             started.append((first, _start(ledger, parent, child, before, stop)))

@@ -55,7 +55,7 @@ def find(ledger: Ledger, name: str | None) -> Run:
 
 def request_for(ledger: Ledger, root: Run, changes: Options) -> Request:
     """`changes` has the owner's new limits, and in `allowed_tools` the rules to grant."""
-    first = supervisor.first_of(ledger, root)
+    first = continuations.original(ledger, root)
     try:
         request = call_of(ledger, root)
         if request.reads_stdin and not supervisor.stdin_is_piped(or_empty=True):
@@ -123,7 +123,7 @@ def preview(ledger: Ledger, run: Run, depth: int = 0) -> Iterator[Line]:
     if children and children[0].kind is Kind.CLAUDE and children[0].max_attempts > 1:
         children = children[:1]  # A series of attempts goes on from its last.
     standing = {child.id for child, _ in unresolved(children)}
-    for child in sorted(children, key=lambda each: supervisor.first_of(ledger, each).created):
+    for child in sorted(children, key=lambda each: continuations.original(ledger, each).created):
         is_ok = child.is_ok
         is_left_alone = step.action is Action.KEEP or (
             run.kind is Kind.CLAUDE and child.kind is Kind.EXEC

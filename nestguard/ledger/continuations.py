@@ -1,5 +1,7 @@
 """Which run continues which."""
 
+from itertools import takewhile
+
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause
@@ -18,6 +20,16 @@ def chain(ledger: Ledger, run: Run) -> list[Run]:
     while found[-1].continues:
         found.append(runs.get(ledger, found[-1].continues))
     return found
+
+
+def since_ok(ledger: Ledger, run: Run) -> list[Run]:
+    """The part of its chain that came after the last run that was OK."""
+    return list(takewhile(lambda each: not each.is_ok, chain(ledger, run)))
+
+
+def original(ledger: Ledger, run: Run) -> Run:
+    """The first run of its chain, which continues none."""
+    return chain(ledger, run)[-1]
 
 
 def latest(ledger: Ledger, run: Run) -> Run:

@@ -49,13 +49,7 @@ from nestguard.supervisor.scope import Tree, in_a_thread, uninterrupted
 from nestguard.supervisor.secrets import fetch_credential
 from nestguard.supervisor.session_tree import SessionTree
 from nestguard.supervisor.status import check_replaceable as check_status_file
-from nestguard.supervisor.steps import (
-    children_to_replay,
-    first_of,
-    last_denied,
-    step_for,
-    still_tampered,
-)
+from nestguard.supervisor.steps import children_to_replay, last_denied, step_for, still_tampered
 from nestguard.supervisor.stored import CALL_FILE, STORED_FILES, stdin_is_piped
 from nestguard.supervisor.stored import call_of as stored_call
 from nestguard.supervisor.work import long_digest, work_of

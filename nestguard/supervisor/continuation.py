@@ -103,7 +103,7 @@ def carry_over(ledger: Ledger, above: Run, earlier: Run, problem: str) -> Result
     assert earlier.verdict is not None
     if earlier.verdict.ok:
         return result_of(earlier, earlier.verdict, ledger.home)
-    first = steps.first_of(ledger, earlier).verdict or earlier.verdict
+    first = continuations.original(ledger, earlier).verdict or earlier.verdict
     verdict = first._replace(reason=f"{first.reason}; it was not continued, as {problem}")
     run = new_run(earlier.kind, earlier.label, above, earlier.task)._replace(
         cwd=earlier.cwd,
@@ -129,7 +129,7 @@ def _earlier(supervisor: Supervisor, above: Run | None) -> Run | None:
         # A failure that a retry made good is passed over. Equal calls match in their first order.
         finished = [each for each in same if each.is_ok and request.may_be_kept]
         if finished:
-            return min(finished, key=lambda each: steps.first_of(ledger, each).created)
+            return min(finished, key=lambda each: continuations.original(ledger, each).created)
         if same:
             return same[0]
     if run.work.is_block and run.work.resumes:

@@ -44,7 +44,7 @@ def _is_wanted(run: Run) -> bool:
 
 def _has_call(ledger: Ledger, root: Run) -> bool:
     try:
-        return stored.call_of(ledger.home, steps.first_of(ledger, root).id) is not None
+        return stored.call_of(ledger.home, continuations.original(ledger, root).id) is not None
     except UsageError:
         return False
 
@@ -65,10 +65,8 @@ def _missing_rules(ledger: Ledger, unfinished: Sequence[Run]) -> Iterator[str]:
     for run in unfinished:
         if steps.last_denied(ledger, run) is None:
             continue
-        for each in continuations.chain(ledger, run):
-            if each.verdict is None or each.verdict.ok:
-                break
-            if each.verdict.cause is Cause.TOOLS:
+        for each in continuations.since_ok(ledger, run):
+            if each.verdict and each.verdict.cause is Cause.TOOLS:
                 yield from each.verdict.missing_rules
                 for denial in events.of_run(ledger, each.id, "denial"):
                     yield from denial.data.get("rules", ())
@@ -76,13 +74,13 @@ def _missing_rules(ledger: Ledger, unfinished: Sequence[Run]) -> Iterator[str]:
 
 def _money(ledger: Ledger, root: Run, unfinished: Sequence[Run]) -> list[str]:
     """No option raises a daily cap, or the budget of a branch."""
-    first, budget, cap = steps.first_of(ledger, root), 0, 0
+    first, budget, cap = continuations.original(ledger, root), 0, 0
     for run in unfinished:
         for event in events.of_run(ledger, run.id, "out_of_money"):
             met = event.data
             if met.get("setting") != "--tree-budget":
                 if met["owner"] == run.id:
-                    own = max(run.cap, steps.first_of(ledger, run).cap)
+                    own = max(run.cap, continuations.original(ledger, run).cap)
                     # The option sets the root's cap too, and must not lower it.
                     cap = max(cap, RAISE_BY * own, first.cap)
             elif met["owner"] == root.id:
@@ -99,6 +97,6 @@ def _time(ledger: Ledger, root: Run, unfinished: Sequence[Run]) -> list[str]:
     ends = (end for run in unfinished for end in (run.stop, run.verdict) if end)
     if (root.ended or 0) < root.deadline or all(end.cause is not Cause.TIMEOUT for end in ends):
         return []
-    had = max(run.deadline - run.created for run in (root, steps.first_of(ledger, root)))
+    had = max(run.deadline - run.created for run in (root, continuations.original(ledger, root)))
     seconds = math.ceil(RAISE_BY * round(had, 3))
     return ["--timeout", format_seconds(min(seconds, MAX_SECONDS))]

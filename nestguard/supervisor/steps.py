@@ -113,9 +113,7 @@ def still_tampered(ledger: Ledger, earlier: Run) -> bool:
 
 def last_denied(ledger: Ledger, earlier: Run) -> Run | None:
     """The latest run of a chain that had a call denied, or was refused for its tools."""
-    for run in continuations.chain(ledger, earlier):
-        if run.is_ok:
-            break
+    for run in continuations.since_ok(ledger, earlier):
         is_own = run.verdict and run.verdict.cause is Cause.TOOLS and run.kind is not Kind.GROUP
         if is_own or events.of_run(ledger, run.id, "denial"):
             return run
@@ -133,12 +131,8 @@ def children_to_replay(ledger: Ledger, parent: Run) -> list[Run]:
     unfinished = {child.task: child for child, _ in reversed(list(unresolved(by_end)))}
     finished = [run for run in children if run.is_ok and _has_no_effects(run)]
     every = [*finished, *unfinished.values()]
-    return sorted(every, key=lambda run: first_of(ledger, run).created)
+    return sorted(every, key=lambda run: continuations.original(ledger, run).created)
 
 
 def _has_no_effects(run: Run) -> bool:
     return run.kind is not Kind.EXEC and not run.work.is_block
-
-
-def first_of(ledger: Ledger, run: Run) -> Run:
-    return continuations.chain(ledger, run)[-1]

@@ -163,9 +163,7 @@ def _go_on(supervisor: Supervisor, step: Step, report: str, work: Callable[[], E
 
 def _standing_claim(supervisor: Supervisor, step: Step) -> Verdict | None:
     """Its own last word, if that was not OK."""
-    for run in continuations.chain(supervisor.ledger, step.source):
-        if run.is_ok:
-            break
+    for run in continuations.since_ok(supervisor.ledger, step.source):
         if run.verdict and run.verdict.cause is Cause.STATUS:
             return _own_part(run, run.verdict)
     return None
