@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from nestguard.compare.results import Row
-from nestguard.policy.outcomes import UsageError
+from nestguard.policy.outcomes import UsageError, some_of
 
 try:
     import numpy
@@ -156,9 +156,8 @@ def _notes(tasks: Sequence[str], table: Mapping[str, ByTask], variants: Json) ->
         yield "The results hold one variant, so there is nothing to compare it with."
     for name, by_task in table.items():
         if missing := [task for task in tasks if task not in by_task]:
-            more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
             yield (
-                f"{name} has no result for {', '.join(missing[:3])}{more}. "
+                f"{name} has no result for {some_of(missing, 3)}. "
                 "Ratios and sign tests use only the tasks that both variants ran."
             )
         if not variants[name]["cost_exact"]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import some_of
 
 MAX_LINES = 10
 MAX_CALLS = 3
@@ -20,10 +21,8 @@ def by_run(ledger: Ledger, run_id: str) -> Iterator[tuple[str, str]]:
             call, why = event.data["call"], event.data.get("why")
             denials.setdefault(event.run, []).append(f"{call}: {why}" if why else call)
     for denied_run, calls in denials.items():
-        distinct = list(dict.fromkeys(calls))
-        more = f" and {len(distinct) - MAX_CALLS} more" if len(distinct) > MAX_CALLS else ""
-        key = runs.get(ledger, denied_run).key
-        yield denied_run, f"{key}: denied {'. Denied '.join(distinct[:MAX_CALLS])}{more}"
+        named = some_of(list(dict.fromkeys(calls)), MAX_CALLS, ". Denied ")
+        yield denied_run, f"{runs.get(ledger, denied_run).key}: denied {named}"
 
 
 def of_branch(ledger: Ledger, run_id: str) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """How a run can end, and how its parts and its children add up to one verdict."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -71,6 +71,12 @@ def one_line(text: str, limit: int = MAX_REASON_CHARS) -> str:
     text = text[: limit * 8]
     line = " ".join((text if text.isprintable() else re.sub(_CONTROLS, " ", text)).split())
     return line if len(line) <= limit else line[: limit - 1] + "…"
+
+
+def some_of(names: Sequence[str], limit: int, separator: str = ", ") -> str:
+    """As in "a, b and 3 more"."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return separator.join(names[:limit]) + more
 
 
 def without_escapes(text: str) -> str:

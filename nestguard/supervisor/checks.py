@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from nestguard.config import paths
-from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, failed, worst
+from nestguard.policy.outcomes import OK, Cause, Outcome, Verdict, failed, some_of, worst
 from nestguard.policy.runs import Kind
 from nestguard.supervisor import status
 from nestguard.supervisor.fingerprints import Snapshot, digest_of, snapshot_files
@@ -74,6 +74,5 @@ def check_protected(patterns: Sequence[str], before: Snapshot, cwd: str) -> Verd
     changed = sorted({path for path, _ in before.items() ^ snapshot_files(patterns).items()})
     if not changed:
         return OK
-    names = ", ".join(path.removeprefix(f"{cwd}/") for path in changed[:MAX_NAMED])
-    more = f" and {len(changed) - MAX_NAMED} more" if len(changed) > MAX_NAMED else ""
-    return failed(Cause.PROTECT, f"protected files were changed: {names}{more}")
+    names = some_of([path.removeprefix(f"{cwd}/") for path in changed], MAX_NAMED)
+    return failed(Cause.PROTECT, f"protected files were changed: {names}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nestguard.policy.outcomes import one_line
+from nestguard.policy.outcomes import one_line, some_of
 from nestguard.supervisor.process.watchdog import is_watchdog
 
 MAX_NAMED = 5
@@ -39,8 +39,5 @@ def _is_shell(command: list[str]) -> bool:
 def notice(commands: Sequence[list[str]], mask: Callable[[str], str]) -> str:
     # Masked first, since half of a secret would not be recognized.
     lines = (one_line(mask(" ".join(command)), MAX_COMMAND_CHARS) for command in commands)
-    distinct = list(dict.fromkeys(lines))
-    names = ", ".join(f"`{line}`" for line in distinct[:MAX_NAMED])
-    if len(distinct) > MAX_NAMED:
-        names += f" and {len(distinct) - MAX_NAMED} more"
+    names = some_of([f"`{line}`" for line in dict.fromkeys(lines)], MAX_NAMED)
     return f"the clean-up ended what it left running: {names}; wait for what must finish"

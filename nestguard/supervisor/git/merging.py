@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from nestguard.policy.outcomes import some_of
 from nestguard.supervisor.git import locks
 from nestguard.supervisor.git.command import BRANCHES, Checkout, GitError, joined, split
 from nestguard.supervisor.git.worktrees import unfinished_operation
@@ -33,8 +34,7 @@ class Change(NamedTuple):
 
 
 def named(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMED} more" if len(names) > MAX_NAMED else ""
-    return ", ".join(names[:MAX_NAMED]) + more
+    return some_of(names, MAX_NAMED)
 
 
 def combined(checkout: Checkout, ours: str, theirs: str, message: str) -> str:
