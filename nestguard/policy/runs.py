@@ -221,6 +221,12 @@ class Run(NamedTuple):
         return self.worktree.callers_folder if self.worktree else self.cwd
 
     @property
+    def protect(self) -> list[str]:
+        """The patterns of its protected files. Only for a run that had a plan."""
+        assert self.permissions is not None
+        return self.permissions.protect
+
+    @property
     def parent(self) -> str | None:
         return self.ancestor_ids[-1] if self.ancestor_ids else None
 

@@ -18,9 +18,8 @@ MAX_NAMED = 8
 
 
 def snapshot_protected(supervisor: Supervisor) -> Snapshot:
-    patterns = _protected(supervisor)
-    before = snapshot_files(patterns)
-    if patterns and not before:
+    before = snapshot_files(supervisor.run.protect)
+    if supervisor.run.protect and not before:
         supervisor.notice("--protect matches no file yet")
     if before:
         supervisor.update(work=supervisor.run.work._replace(protected=digest_of(before)))
@@ -30,7 +29,7 @@ def snapshot_protected(supervisor: Supervisor) -> Snapshot:
 def run_checks(
     supervisor: Supervisor, processes: Processes, ending: Ending, before: Snapshot
 ) -> Checks:
-    run, plan, patterns = supervisor.run, supervisor.plan, _protected(supervisor)
+    run, plan = supervisor.run, supervisor.plan
     if run.kind is not Kind.GROUP:
         _save_answer(supervisor, ending.text)
     is_required = plan.require_status and not supervisor.stop_reason
@@ -38,12 +37,12 @@ def run_checks(
     has_finished = ending.verdict.ok and not supervisor.stop_reason
     if plan.standing and has_finished and not os.path.exists(run.status_file):
         claim = plan.standing
-    untouched = check_protected(patterns, before, run.cwd)
+    untouched = check_protected(run.protect, before, run.cwd)
     has_failed = worst([ending.verdict, untouched]).outcome is Outcome.FAILED
     if not plan.checks or supervisor.stop_reason or has_failed:
         return Checks(claim, untouched, None)
     verified = verify(supervisor, processes)
-    return Checks(claim, check_protected(patterns, before, run.cwd), verified)
+    return Checks(claim, check_protected(run.protect, before, run.cwd), verified)
 
 
 def verify(supervisor: Supervisor, processes: Processes) -> Verdict:
@@ -56,11 +55,6 @@ def first_failed_check(supervisor: Supervisor, processes: Processes) -> Verdict:
     """OK if all pass. Unlike `verify`, it is safe for a run that may yet spend."""
     verdicts = (run_check(supervisor, processes, command) for command in supervisor.plan.checks)
     return next((verdict for verdict in verdicts if not verdict.ok), OK)
-
-
-def _protected(supervisor: Supervisor) -> list[str]:
-    assert supervisor.run.permissions is not None
-    return supervisor.run.permissions.protect
 
 
 def _save_answer(supervisor: Supervisor, text: str) -> None:

@@ -62,7 +62,7 @@ def _tampered(branch: Sequence[Run]) -> Iterator[str]:
     digests: dict[tuple[str, ...], str] = {}
     for run in branch:
         if run.work.protected and run.permissions and not run.is_ok:
-            patterns = tuple(run.permissions.protect)
+            patterns = tuple(run.protect)
             if patterns not in digests:
                 digests[patterns] = digest_of(snapshot_files(patterns))
             if digests[patterns] != run.work.protected:

@@ -115,10 +115,8 @@ def _step(run: Run, worktree: Worktree, old: str) -> Step:
 def _check_permissions(supervisor: Supervisor, worktree: Worktree, names: list[str]) -> Verdict:
     """A commit can hold other content than the files that `--protect` has watched."""
     planned, model = supervisor.plan.run, parent.calling_model(supervisor.plan.ancestors)
-    assert planned.permissions is not None
-    protect, top = planned.permissions.protect, worktree.callers_top
-    paths = {name: os.path.join(top, name) for name in names}
-    if changed := [name for name in names if rules.is_protected(paths[name], protect)]:
+    paths = {name: os.path.join(worktree.callers_top, name) for name in names}
+    if changed := [name for name in names if rules.is_protected(paths[name], planned.protect)]:
         return failed(Cause.PROTECT, f"protected files were changed: {merging.named(changed)}")
     if model and (limits := model.permissions):
         has_shell = permissions.has_all_of_bash(limits) and not sandboxing.is_in_one(model)
@@ -138,12 +136,11 @@ def _check_combined(
 ) -> Verdict:
     """In the run's own worktree, which has whatever it installed or built."""
     run, began = supervisor.run, time.time()
-    assert run.permissions is not None
     worktrees.show(worktree, commit)
     os.makedirs(run.cwd, exist_ok=True)
-    before = snapshot_files(run.permissions.protect)
+    before = snapshot_files(run.protect)
     verified = verify(supervisor, processes)
-    untouched = check_protected(run.permissions.protect, before, run.cwd)
+    untouched = check_protected(run.protect, before, run.cwd)
     if run_worktree.has_started_runs(supervisor, began):
         checkout = worktrees.own_checkout(worktree)
         if worktrees.changed_files(checkout, worktree) or checkout.commit_of("HEAD") != commit:

@@ -95,8 +95,7 @@ def _talked(run: Run) -> bool:
 
 def is_untouched(run: Run) -> bool:
     """Whether its protected files are as they were at its start."""
-    assert run.permissions is not None
-    return digest_of(snapshot_files(run.permissions.protect)) == run.work.protected
+    return digest_of(snapshot_files(run.protect)) == run.work.protected
 
 
 def still_tampered(ledger: Ledger, earlier: Run) -> bool:
