@@ -19,7 +19,7 @@ from nestguard.policy.runs import Kind, Run, State
 from nestguard.policy.usage import Meter, Usage
 from nestguard.supervisor.finalize import finalize
 from nestguard.supervisor.git import settling
-from nestguard.supervisor.process.spawn import CHUNK_BYTES
+from nestguard.supervisor.process.spawn import read_chunk
 from nestguard.supervisor.process.watchdog import take_lock
 
 # From a stop, until descendants should have read their cost; until the run should have read its
@@ -174,10 +174,7 @@ class _LastWords:
         while time.monotonic() < deadline:
             is_last_look = condition()
             for socket, _ in (ready := self._poll.poll(0 if is_last_look else 10)):
-                try:
-                    chunk = os.read(socket, CHUNK_BYTES)
-                except ConnectionError:
-                    chunk = b""
+                chunk = read_chunk(socket)
                 for event in filter(None, map(protocol.decode, self._lines.feed(chunk))):
                     self._take(event)
                 if not chunk:

@@ -1,7 +1,5 @@
 """`with tree(...)`: a script's calls as one tree with one budget."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import os

@@ -1,7 +1,5 @@
 """A run's credentials and secret settings: from the files at a root, from the vault below it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

@@ -1,7 +1,5 @@
 """The STATUS file: a run's own claim while it lives, and its final verdict afterwards."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,8 +1,6 @@
 """The variables that a run's processes get, and the shims that come first on their PATH, so
 that plain calls come back to nestguard."""
 
-from __future__ import annotations
-
 import os
 import pwd
 import sys

@@ -9,8 +9,7 @@ import psutil
 from nestguard.claude import owner_hooks
 from nestguard.claude.commands import is_tool_shell
 from nestguard.policy.runs import Run
-
-_GONE = (psutil.Error, OSError, SystemError)
+from nestguard.supervisor.process.table import GONE
 
 
 def _commands_up_from(pid: int, run: Run) -> list[list[str]]:
@@ -30,7 +29,7 @@ def starter(pid: int, run: Run) -> list[str]:
 
     Empty if that has ended.
     """
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         commands = _commands_up_from(pid, run) or _commands_up_from(os.getsid(pid), run)
         return next(filter(is_tool_shell, commands), commands[0] if commands else [])
     return []
@@ -38,7 +37,7 @@ def starter(pid: int, run: Run) -> list[str]:
 
 def is_from_hook(pid: int, run: Run, variable: Callable[[str], str | None]) -> bool:
     """`variable` reads the process's environment, which a model's command could imitate."""
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         # An MCP server has the same variables, but stays in the session of `claude`.
         if owner_hooks.is_marked(variable, run.id) and os.getsid(pid) != run.pid:
             return not is_tool_shell(starter(pid, run))

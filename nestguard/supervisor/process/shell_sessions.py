@@ -5,8 +5,6 @@ leaves an empty file named after its pid. That number can be reused once the ses
 the file's time says when the session was last known to be the run's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -78,6 +78,14 @@ class _Stream(NamedTuple):
     relay: Relay | None
 
 
+def read_chunk(descriptor: int) -> bytes:
+    """Empty at the end, also of a socket that was reset."""
+    try:
+        return os.read(descriptor, CHUNK_BYTES)
+    except ConnectionError:
+        return b""
+
+
 def _named_descriptors(argv: Sequence[str]) -> list[int]:
     """Those that a shell's `<(...)` stands for. Our own are not inheritable."""
     numbers = {word.rpartition("/dev/fd/")[2] for word in argv if "/dev/fd/" in word}
@@ -203,11 +211,10 @@ class Child:
         return bool(ready)
 
     def _read(self, descriptor: int) -> None:
-        try:
-            chunk = os.read(descriptor, CHUNK_BYTES)
-        except ConnectionError:
-            chunk = b""
-        self._streams[descriptor].handle(chunk) if chunk else self._end(descriptor)
+        if chunk := read_chunk(descriptor):
+            self._streams[descriptor].handle(chunk)
+        else:
+            self._end(descriptor)
 
     def _end(self, descriptor: int) -> None:
         stream = self._streams.pop(descriptor)

@@ -4,8 +4,6 @@ A process belongs if its parent or session leader does, or if it carries the run
 An application that the run has opened carries that too, but is the owner's.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -17,8 +15,8 @@ import psutil
 from nestguard.config import platform
 from nestguard.policy.runs import RUN_ID, Kind, Run
 from nestguard.supervisor.process import shell_sessions, table
+from nestguard.supervisor.process.table import GONE
 
-_GONE = table.GONE
 # Start times are derived from the boot time, which moves when the clock is adjusted.
 _START_TOLERANCE = 1.5
 _YOUNG_SECONDS = 1.0
@@ -33,7 +31,7 @@ def own_marker() -> str | None:
 
 
 def _variable(process: psutil.Process, name: str) -> str | None:
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         return process.environ().get(name)
     return None
 
@@ -55,7 +53,7 @@ def runs_around(live: Mapping[str, Run]) -> list[Run]:
     """
     process: psutil.Process | None = psutil.Process()
     marked = live.get(own_marker() or "")
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         while process is not None:
             if found := [run for run in live.values() if _is_process_of(process, run)]:
                 is_deeper = marked and any(marked.within(run.id) for run in found)
@@ -97,7 +95,7 @@ class ProcessTree:
         # Also if it has ended already.
         self._leaders.add(pid)
         self._sessions[pid] = pid
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*GONE):
             process = psutil.Process(pid)
             self._take(process)
             if mark := platform.limit_marking(self._run_id, pid):
@@ -108,7 +106,7 @@ class ProcessTree:
 
     def add_recorded(self, run: Run) -> int | None:
         """Take in a run's process from the ledger, unless its pid has been reused."""
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*GONE):
             # A group's process is its supervisor: somebody's script.
             if (
                 run.kind is not Kind.GROUP
@@ -158,7 +156,7 @@ class ProcessTree:
             shell_sessions.renew(self._shells_folder, self._shells, self._sessions.values())
 
     def _examine(self, pid: int) -> bool:
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*GONE):
             process = psutil.Process(pid)
             parent, marker = self._members.get(process.ppid()), _variable(process, RUN_ID)
             if (
@@ -187,7 +185,7 @@ class ProcessTree:
     def _is_in_opened_application(self, process: psutil.Process) -> bool:
         """Whether it is, or descends from, an application that began during the run."""
         each: psutil.Process | None = process
-        with contextlib.suppress(*_GONE):
+        with contextlib.suppress(*GONE):
             while each and each.pid != os.getpid() and each.create_time() > self._earliest_start:
                 if platform.is_application(each.exe):
                     return True
@@ -198,7 +196,7 @@ class ProcessTree:
         """The command lines of the members that are new, or may have become something else."""
         now = time.monotonic()
         for pid, until in list(self._changing.items()):
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*GONE):
                 command = self._members[pid].cmdline()
                 if command and os.path.basename(command[0]) in _MAY_EXEC:
                     self._changing[pid] = now + _YOUNG_SECONDS
@@ -210,7 +208,7 @@ class ProcessTree:
         """The command line of every live member."""
         found = {}
         for process in self.alive():
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*GONE):
                 found[process.pid] = process.cmdline()
         return found
 
@@ -226,7 +224,7 @@ class ProcessTree:
         """The parent of each member whose parent is a member too."""
         found = {}
         for pid, process in self._members.items():
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*GONE):
                 if (parent := process.ppid()) in self._members:
                     found[pid] = parent
         return found
@@ -239,7 +237,7 @@ class ProcessTree:
 
     def kill(self, pid: int, number: int = signal.SIGKILL) -> None:
         self._changing.pop(pid, None)
-        with contextlib.suppress(KeyError, *_GONE):
+        with contextlib.suppress(KeyError, *GONE):
             self._members[pid].send_signal(number)
 
     def sweep(self) -> int:
@@ -251,7 +249,7 @@ class ProcessTree:
             if elapsed > _KILL_TIMEOUT:
                 break
             for process in alive:
-                with contextlib.suppress(*_GONE):
+                with contextlib.suppress(*GONE):
                     # psutil checks the start time before it signals.
                     if elapsed > _TERM_GRACE:
                         process.send_signal(signal.SIGKILL)
@@ -271,12 +269,12 @@ class ProcessTree:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def _is_running(pid: int) -> bool:
-    with contextlib.suppress(*_GONE):
+    with contextlib.suppress(*GONE):
         return _is_alive(psutil.Process(pid))
     return False

@@ -4,20 +4,11 @@ import functools
 import signal
 from collections.abc import Callable, Mapping
 
-from nestguard.claude import (
-    commands,
-    launch,
-    owner_hooks,
-    permissions,
-)
+from nestguard.claude import commands, launch, owner_hooks, permissions
 from nestguard.claude.launch import Launch
 from nestguard.policy.budget import UNSEEN_PRICE
 from nestguard.policy.outcomes import Cause, Refusal
-from nestguard.supervisor import (
-    delegation,
-    hosting,
-    recovery,
-)
+from nestguard.supervisor import delegation, hosting, recovery
 from nestguard.supervisor.monitor import Supervisor
 from nestguard.supervisor.process.env import pinned
 from nestguard.supervisor.process.spawn import Child
