@@ -80,9 +80,14 @@ def _unfinished(ledger: Ledger, run: Run) -> Iterator[list[Run]]:
         yield from ([run, *path] for path in _unfinished(ledger, child))
 
 
+def _continuation_of(run: Run) -> Run:
+    """One that has no children yet."""
+    return run._replace(id="", continues=run.id)
+
+
 def _children(ledger: Ledger, run: Run) -> list[Run]:
     """As a continuation of `run` would find them, the last to end first."""
-    found = continuations.open_children(ledger, run._replace(id="", continues=run.id))
+    found = continuations.open_children(ledger, _continuation_of(run))
     return sorted(found, key=lambda child: child.ended or 0, reverse=True)
 
 
@@ -119,19 +124,23 @@ def preview(ledger: Ledger, run: Run, depth: int = 0) -> Iterator[Line]:
         return
     why = step.why or ("its calls are matched again" if step.action is Action.RERUN else "")
     yield Line(run.id, run.title, depth, step.action, why or "it ended OK")
+    called = [] if step.action is Action.KEEP else _called_again(ledger, run)
+    again, children = {child.id for child in called}, _children(ledger, run)
+    for child in sorted(children, key=lambda each: continuations.original(ledger, each).created):
+        if child.id in again:
+            yield from preview(ledger, child, depth + 1)
+        elif child.is_ok:
+            yield from _kept(ledger, child, depth + 1)
+
+
+def _called_again(ledger: Ledger, run: Run) -> list[Run]:
+    """nestguard makes a model's calls again. A script or a map is taken to repeat its own."""
+    if run.kind is Kind.CLAUDE:
+        return supervisor.children_to_replay(ledger, _continuation_of(run))
     children = _children(ledger, run)
     if children and children[0].kind is Kind.CLAUDE and children[0].max_attempts > 1:
         children = children[:1]  # A series of attempts goes on from its last.
-    standing = {child.id for child, _ in unresolved(children)}
-    for child in sorted(children, key=lambda each: continuations.original(ledger, each).created):
-        is_ok = child.is_ok
-        is_left_alone = step.action is Action.KEEP or (
-            run.kind is Kind.CLAUDE and child.kind is Kind.EXEC
-        )
-        if is_ok and is_left_alone:
-            yield from _kept(ledger, child, depth + 1)
-        elif is_ok or child.id in standing:
-            yield from preview(ledger, child, depth + 1)
+    return [*(each for each in children if each.is_ok), *(each for each, _ in unresolved(children))]
 
 
 def _kept(ledger: Ledger, run: Run, depth: int) -> Iterator[Line]:

@@ -320,6 +320,19 @@ def test_a_series_of_attempts_goes_on_from_its_last(offline):
     assert (go_on(offline).returncode, len(offline.api.requests)) == (0, 2)
 
 
+def test_a_dry_run_lists_only_the_children_that_are_continued(offline):
+    write(offline.project / "block.py", "import nestguard\nwith nestguard.tree('block'): pass")
+    child = call("w", "hi", "--verify", "test -f fix")
+    line = bash(f"{sys.executable} block.py; {child}; {child}")
+    run(offline, "boss", offline.api.script("boss", line, DONE, DONE, DONE))
+    write(offline.project / "fix", "")
+    preview = go_on(offline, "--dry-run").stdout
+    assert [preview.count(word) for word in ("checked again", "kept", "run again")] == [1, 1, 0]
+    assert go_on(offline).returncode == 0
+    continued = [each.action for each in ledger_runs(offline) if each.continues]
+    assert continued == ["resumed", "checked again"]
+
+
 def test_a_python_program_resumes_its_block(offline):
     program = """import nestguard, os
 with nestguard.tree("book", resume=True):
