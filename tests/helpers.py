@@ -1,7 +1,9 @@
 """Shorthands for tests that drive real trees."""
 
+import contextlib
 import json
 import os
+import pty
 import shlex
 import shutil
 import sys
@@ -97,6 +99,18 @@ def processes(offline):
         and process.info["status"] != psutil.STATUS_ZOMBIE
         and process != psutil.Process()
     ]
+
+
+def on_terminal(offline, *args, columns=100, **env):
+    ours, theirs = pty.openpty()
+    env = {"TERM": "xterm", "COLUMNS": str(columns), **env}
+    with offline.start(*args, env=env, stdout=theirs), open(ours, "rb", buffering=0) as screen:
+        os.close(theirs)
+        output = b""
+        with contextlib.suppress(OSError):
+            while chunk := screen.read(65_536):
+                output += chunk
+    return output.decode()
 
 
 def files_holding(folder, text):

@@ -10,7 +10,7 @@ from nestguard.policy.outcomes import one_line
 # The agent that is not a subagent.
 MAIN = ""
 _NOT_OFFERED = "No such tool available"
-_SUBAGENT_TOOLS = ("Agent", "Task")
+SUBAGENT_TOOLS = ("Agent", "Task")
 _REFUSERS = ("dont_ask", "rule", "hook")
 
 
@@ -23,12 +23,16 @@ class Call(NamedTuple):
     def of(cls, tool: object, arguments: object, agent: object) -> "Call":
         return cls(str(tool), arguments if isinstance(arguments, dict) else {}, str(agent or MAIN))
 
-    def describe(self, mask: Callable[[str], str]) -> str:
-        """E.g. `Bash(touch x)`. Secrets are masked first, because a cut one could not be."""
+    @property
+    def detail(self) -> str:
+        """The argument that says most about it."""
         keys = ("command", "file_path", "url", "pattern", "skill", "description")
         detail = next((self.arguments[key] for key in keys if key in self.arguments), None)
-        text = str(detail or json.dumps(self.arguments))
-        return f"{one_line(self.tool, 60)}({one_line(mask(text), 120)})"
+        return str(detail or json.dumps(self.arguments))
+
+    def describe(self, mask: Callable[[str], str]) -> str:
+        """E.g. `Bash(touch x)`. Secrets are masked first, because a cut one could not be."""
+        return f"{one_line(self.tool, 60)}({one_line(mask(self.detail), 120)})"
 
     @property
     def identity(self) -> str:
@@ -59,7 +63,7 @@ class Calls:
     @property
     def running(self) -> dict[str, Call]:
         """Without the calls that only wait for a subagent."""
-        return {i: call for i, call in self._open.items() if call.tool not in _SUBAGENT_TOOLS}
+        return {i: call for i, call in self._open.items() if call.tool not in SUBAGENT_TOOLS}
 
     def open(self, ident: str, call: Call) -> None:
         self._open.setdefault(ident, call)

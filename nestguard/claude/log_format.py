@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
 from typing import NamedTuple
 
+from nestguard.claude.calls import MAIN, SUBAGENT_TOOLS, Call
 from nestguard.claude.protocol import Event
 from nestguard.claude.transcript import blocks
 
@@ -19,7 +21,7 @@ class Step(NamedTuple):
 def steps(event: Event) -> Iterator[Step]:
     by_subagent = bool(event.get("parent_tool_use_id"))
     if event.get("subtype") == "api_retry":
-        yield Step("retry", f"{event.get('error')} ({event.get('error_status')})", by_subagent)
+        yield Step("retry", _retry(event), by_subagent)
     for block in blocks(event):
         match block.get("type"):
             case "text" if event.get("type") == "assistant":
@@ -34,6 +36,55 @@ def steps(event: Event) -> Iterator[Step]:
             case _:
                 continue
         yield Step(kind, text.rstrip(), by_subagent)
+
+
+class Phase(StrEnum):
+    MODEL = "model"
+    TOOL = "tool"
+    SUBAGENTS = "subagents"
+    RETRY = "retry"
+    # It has given a result.
+    IDLE = "idle"
+
+
+def latest_phase(backwards: Iterable[tuple[float, Event]]) -> tuple[Phase, str, float] | None:
+    """Where the main thread is, with a detail, and since when. Reads back one response at most."""
+    answered: set[object] = set()
+    oldest_open: Call | None = None
+    response = since = None
+    for at, event in backwards:
+        kind, subtype = event.get("type"), event.get("subtype")
+        if event.get("parent_tool_use_id"):
+            continue
+        if kind == "result" or subtype in ("init", "api_retry"):
+            if since:
+                break
+            if subtype == "api_retry":
+                return Phase.RETRY, _retry(event), at
+            return Phase.IDLE if kind == "result" else Phase.MODEL, "", at
+        if not (content := blocks(event)):
+            continue
+        since = since or at
+        if kind == "assistant":
+            if response not in (None, event["message"].get("id")):
+                break
+            response = event["message"].get("id")
+        for block in reversed(content):
+            if block.get("type") == "tool_result":
+                answered.add(block.get("tool_use_id"))
+            elif block.get("type") == "tool_use" and block.get("id") not in answered:
+                oldest_open = Call.of(block.get("name"), block.get("input"), MAIN)
+    if since is None:
+        return None
+    if oldest_open is None:
+        return Phase.MODEL, "", since
+    if oldest_open.tool in SUBAGENT_TOOLS:
+        return Phase.SUBAGENTS, "", since
+    return Phase.TOOL, f"{oldest_open.tool}: {oldest_open.detail}", since
+
+
+def _retry(event: Event) -> str:
+    return f"{event.get('error')} ({event.get('error_status')})"
 
 
 def _arguments(given: object) -> str:

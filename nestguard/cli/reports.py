@@ -28,6 +28,7 @@ from nestguard.policy.runs import Run, State
 from nestguard.policy.units import parse_label
 from nestguard.reports import costs, logs, page, periods, terminal, tree
 from nestguard.reports.periods import Zone
+from nestguard.reports.subjects import readable_subjects
 
 POLL_SECONDS = 0.25
 MAX_ROWS = 10**9
@@ -92,19 +93,28 @@ def caps(ledger: Ledger, label: str | None) -> list[costs.Cap]:
         return []
 
 
-def until_ended(ledger: Ledger, run_id: str, *, changes_only: bool = False) -> Iterator[None]:
+def until_ended(ledger: Ledger, run_id: str) -> Iterator[None]:
     """Yields now, then a few times a second, and last when the run has ended."""
-    seen = None
     while True:
-        version = ledger.changes_by_others()
-        ended = runs.get(ledger, run_id).state is State.ENDED
-        if ended or version != seen or not changes_only:
-            yield
+        began, ended = time.thread_time(), runs.get(ledger, run_id).state is State.ENDED
+        yield
         if ended:
             return
-        seen = version
-        time.sleep(POLL_SECONDS)
+        # Watching a very large tree must not take the processor from it.
+        time.sleep(max(POLL_SECONDS, 2 * (time.thread_time() - began)))
         supervisor.recover_dead(ledger)
+
+
+def tree_states(ledger: Ledger, run: Run, *, changes_only: bool) -> Iterator[tree.Branch]:
+    """The tree now, and again until it has ended."""
+    subjects, loaded, shown = readable_subjects(ledger), None, None
+    for _ in until_ended(ledger, continuations.latest(ledger, run).id):
+        if (version := (ledger.changes_by_others(), runs.live_ids(ledger))) != loaded:
+            top, loaded = tree.load(ledger, run.id), version
+        state = (version, tree.describe(ledger, top, subjects))
+        if state != shown or not changes_only:
+            yield top
+        shown = state
 
 
 @click.command("costs")
@@ -197,9 +207,9 @@ def runs_command(
         named = chosen_run(ledger, member) if member else None
         found = queries.latest(ledger, limit, period, tree=named.tree if named else None, **filters)
         if as_json:
-            terminal.print_json([tree.run_record(run) for run in found])
+            terminal.print_json(tree.list_as_json(found, readable_subjects(ledger)))
         elif found:
-            tree.print_runs(found, zone)
+            tree.print_runs(found, zone, readable_subjects(ledger))
         else:
             say_nothing_found(ledger)
 
@@ -209,7 +219,7 @@ def runs_command(
 @click.option("--watch", is_flag=True, help="Keep it up to date until the run ends.")
 @json_option
 def tree_command(name: str | None, watch: bool, as_json: bool) -> None:
-    """Show a run and all below it: outcomes, own and subtree costs, times and subagents.
+    """Show a run and all below it: what each is about and is doing, outcomes, costs and times.
 
     RUN is the start of a run's id, or a label for its latest run; without it, the latest tree.
     With --watch, --json prints one line for each change.
@@ -217,20 +227,18 @@ def tree_command(name: str | None, watch: bool, as_json: bool) -> None:
     with settled_ledger() as ledger:
         if (run := chosen_run(ledger, name)) is None:
             say_nothing_found(ledger, as_json=as_json)
+            return
+        # Only a screen has a clock to keep moving.
+        states = tree_states(ledger, run, changes_only=as_json or not sys.stdout.isatty())
+        if watch and as_json:
+            for state in states:
+                terminal.print_json(tree.as_json(state), indent=None)
         elif watch:
-            # Only a screen has a clock to keep moving.
-            last = continuations.latest(ledger, run)
-            ticks = until_ended(ledger, last.id, changes_only=as_json or not sys.stdout.isatty())
-            states = (tree.load(ledger, run.id) for _ in ticks)
-            if as_json:
-                for state in states:
-                    terminal.print_json(tree.as_json(state), indent=None)
-            else:
-                tree.watch(states)
+            tree.watch(states)
         elif as_json:
-            terminal.print_json(tree.as_json(tree.load(ledger, run.id)))
+            terminal.print_json(tree.as_json(next(states)))
         else:
-            tree.print_tree(tree.load(ledger, run.id))
+            tree.print_tree(next(states))
 
 
 @click.command("logs")

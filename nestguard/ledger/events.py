@@ -28,9 +28,9 @@ def add(ledger: Ledger, run: str | None, kind: str, /, **data: object) -> None:
         )
 
 
-def of_run(ledger: Ledger, run: str, kind: str) -> list[Event]:
-    rows = ledger.rows("SELECT * FROM events WHERE run = ? AND kind = ? ORDER BY seq", (run, kind))
-    return [decode(row) for row in rows]
+def of_run(ledger: Ledger, run: str, *kinds: str) -> list[Event]:
+    sql = f"SELECT * FROM events WHERE run = ? AND kind IN ({', '.join('?' * len(kinds))})"
+    return [decode(row) for row in ledger.rows(f"{sql} ORDER BY seq", (run, *kinds))]
 
 
 def of_branch(ledger: Ledger, run: str, *kinds: str, after: int = 0) -> list[Event]:

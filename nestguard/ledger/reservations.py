@@ -116,6 +116,12 @@ def in_flight(ledger: Ledger, run_id: str) -> int:
     return int(ledger.value("SELECT in_flight FROM reservations WHERE run = ?", (run_id,)) or 0)
 
 
+def is_held(ledger: Ledger, run_id: str) -> bool:
+    """Whether it does nothing but wait for money that other runs have reserved."""
+    sql = "SELECT waiting AND NOT in_flight FROM reservations WHERE run = ?"
+    return bool(ledger.value(sql, (run_id,)))
+
+
 def any_below(ledger: Ledger, run_id: str) -> bool:
     """Whether a descendant has yet to take the last reading of its cost."""
     sql = "SELECT 1 FROM reservations WHERE run != ? AND instr(branch, ?) LIMIT 1"

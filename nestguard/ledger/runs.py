@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 import sqlite3
 import unicodedata
 from collections.abc import Callable
@@ -117,9 +118,12 @@ def get(ledger: Ledger, run_id: str) -> Run:
 
 
 def named(ledger: Ledger, name: str | None) -> Run:
-    """By label (the latest) or by the start of its id; with no name, the latest root."""
+    """The latest of a label or `label@Ln`, or by the start of its id; else the latest root."""
     if name is None:
         found = select(ledger, "+parent IS NULL ORDER BY seq DESC LIMIT 1")
+    elif key := re.fullmatch(r"(.+)@L([0-9]{1,9})", unicodedata.normalize("NFC", name)):
+        condition = "label = ? AND +level = ? ORDER BY seq DESC LIMIT 1"
+        found = select(ledger, condition, key[1], int(key[2]))
     else:
         label = unicodedata.normalize("NFC", name)
         found = select(ledger, "label = ? ORDER BY seq DESC LIMIT 1", label) or select(

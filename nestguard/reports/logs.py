@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from nestguard import supervisor
 from nestguard.claude import log_format
-from nestguard.config import paths
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.events import Event
@@ -17,10 +17,12 @@ from nestguard.policy.units import format_usd
 from nestguard.reports import terminal
 from nestguard.reports.costs import amount
 from nestguard.reports.periods import iso_time
+from nestguard.reports.subjects import told_apart
 from nestguard.reports.terminal import Styled
-from nestguard.reports.tree import styled
+from nestguard.reports.tree import SHORT_ID, styled
 
 BRIEF_CHARS, BRIEF_LINES = 600, 6
+TAG_COLUMNS = 24
 _STYLES = {"prompt": "bold", "denial": "red", "error": "red", "notice": "yellow", "result": "dim"}
 
 
@@ -30,6 +32,8 @@ class Entry(NamedTuple):
     kind: str
     text: str
     by_subagent: bool = False
+    # The run's key, and what tells it from others with that key.
+    name: str = ""
 
 
 class Reader:
@@ -38,7 +42,7 @@ class Reader:
     def __init__(self, ledger: Ledger, run_id: str, *, full: bool) -> None:
         self._ledger, self._top, self._full = ledger, run_id, full
         self._last_event = 0
-        self._offsets: dict[str, int] = {}
+        self._logs: dict[str, supervisor.LogReader] = {}
         self._finished: set[str] = set()
 
     def read(self) -> list[Entry]:
@@ -55,6 +59,8 @@ class Reader:
             self._last_event, run = event.seq, branch[event.run or ""]
             if described := _describe(event, run):
                 entries.append(Entry(round(event.at, 3), run, *described))
+        names = _names(branch.values()) if entries else {}
+        entries = [entry._replace(name=names[entry.run.id]) for entry in entries]
         # Times are in whole milliseconds, so a start can tie with its run's first lines.
         return sorted(entries, key=lambda entry: (entry.at, entry.kind != "start"))
 
@@ -67,14 +73,10 @@ class Reader:
         return entry._replace(text=kept)
 
     def _logged(self, run: Run) -> Iterator[Entry]:
+        log = self._logs.setdefault(run.id, supervisor.LogReader(self._ledger.home, run.id))
         try:
-            with open(paths.log_file(self._ledger.home, run.id), "rb") as file:
-                file.seek(self._offsets.get(run.id, 0))
-                for line in file:
-                    if not line.endswith(b"\n"):
-                        return  # The rest of it is still being written.
-                    self._offsets[run.id] = file.tell()
-                    yield from _entries(line, run)
+            for record in log.read():
+                yield from _entries(run, *record)
         except OSError as error:
             if run.started and run.ended and run.kind is not Kind.GROUP:
                 gone = isinstance(error, FileNotFoundError)
@@ -82,14 +84,23 @@ class Reader:
                 yield Entry(run.ended - 0.002, run, "notice", f"its log {why}")
 
 
-def _entries(line: bytes, run: Run) -> Iterator[Entry]:
-    try:
-        record = json.loads(line.decode(errors="replace"))
-        at, kind, data = float(record["at"]), str(record["kind"]), record["data"]
-    except (ValueError, KeyError, TypeError, RecursionError):
+def _names(branch: Collection[Run]) -> dict[str, str]:
+    """By id. Runs that share a key add their item or task, and their id if that is not enough."""
+    tags = told_apart(list(branch), {run.id: run.subject for run in branch}, TAG_COLUMNS)
+    keys, tagged = Counter(run.key for run in branch), Counter((r.key, tags[r.id]) for r in branch)
+    names = {}
+    for run in branch:
+        tag = tags[run.id]
+        if not tag or tagged[run.key, tag] > 1:
+            tag = f"{tag} {run.id[:SHORT_ID]}".lstrip()
+        names[run.id] = f"{run.key} ({tag})" if keys[run.key] > 1 else run.key
+    return names
+
+
+def _entries(run: Run, at: float, kind: str, data: Any) -> Iterator[Entry]:
+    if kind == "damaged":
         yield Entry(run.created, run, "notice", "a line of its log is damaged")
-        return
-    if kind == "claude" and isinstance(data, dict):
+    elif kind == "claude":
         for step in log_format.steps(data):
             yield Entry(at, run, *step)
     elif kind != "verdict":  # The ledger has that, also after `prune`.
@@ -140,7 +151,7 @@ def print_entry(entry: Entry) -> None:
         style = styled(run.verdict.outcome).style
     clock = datetime.fromtimestamp(entry.at).strftime("%H:%M:%S.%f")[:-3]
     indent = " " + "  " * len(run.ancestor_ids)
-    who = f"{run.key} (subagent)" if entry.by_subagent else run.key
+    who = f"{entry.name} (subagent)" if entry.by_subagent else entry.name
     first, *rest = entry.text.splitlines() or [""]
     head = (Styled(clock, "dim"), indent, Styled(who, "cyan"))
     terminal.print_line(*head, Styled(f" {entry.kind}: {first}", style))

@@ -190,7 +190,7 @@ class Table:
 
     def _widths(self) -> dict[int, int]:
         columns = enumerate(zip(*self._rows, strict=True))
-        return {at: max(_width(cell.text) for cell in column) for at, column in columns}
+        return {at: max(text_width(cell.text) for cell in column) for at, column in columns}
 
     def _widths_within(self, room: int) -> dict[int, int]:
         widths = self._widths()
@@ -202,7 +202,7 @@ class Table:
             return widths
         # The widest column gives way first. Words, such as names, stay whole if there is room.
         words = {
-            at: max(_width(word) for row in self._rows for word in row[at].text.split(" "))
+            at: max(text_width(word) for row in self._rows for word in row[at].text.split(" "))
             for at in widths
         }
         folded = {at: min(width, _LEAST_NAME_WIDTH) for at, width in words.items()}
@@ -220,7 +220,7 @@ class Table:
             for texts in itertools.zip_longest(*wrapped, fillvalue=""):
                 line = []
                 for (at, width), text in zip(widths.items(), texts, strict=True):
-                    space = " " * (width - _width(text))
+                    space = " " * (width - text_width(text))
                     padded = space + text if at in self._right else text + space
                     line.append(Styled(padded, row[at].style))
                 yield line
@@ -230,7 +230,7 @@ def _fit(widths: dict[int, int], room: int) -> bool:
     return sum(widths.values()) + len(_GAP) * (len(widths) - 1) <= room
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -239,7 +239,7 @@ def _width(text: str) -> int:
 
 
 def _wrapped(text: str, width: int) -> list[str]:
-    if _width(text) <= width:
+    if text_width(text) <= width:
         return [text]
     from rich.text import Text
 

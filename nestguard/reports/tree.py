@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import time
 from collections import Counter
@@ -14,16 +15,24 @@ from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Outcome, one_line
 from nestguard.policy.runs import Kind, Run
 from nestguard.policy.units import format_seconds, format_usd, to_usd
-from nestguard.reports import savings, terminal
+from nestguard.reports import activity, savings, terminal
+from nestguard.reports.activity import Activity
 from nestguard.reports.costs import amount
 from nestguard.reports.periods import Zone, iso_time, time_cell
-from nestguard.reports.terminal import Money, Styled
+from nestguard.reports.subjects import Subjects, cut, told_apart
+from nestguard.reports.terminal import Money, Styled, text_width
 
 FIGURES = ("own", "subtree", "time")
 _TREE_HEADERS = ("run", "outcome", *FIGURES, "id")
-_TREE_OPTIONAL = ("own", "time", "id")
-_LIST_OPTIONAL = ("own", "subtree", "created", "time")
-_KEPT = ("created", "subtree", "time")
+_TREE_OPTIONAL = ("time", "id", "own")
+_LIST_OPTIONAL = ("subtree", "created", "time", "own")
+_KEPT = ("created", "subtree", "time", "id")
+# Columns for what a run is about, and the most in JSON.
+MIN_ABOUT, MAX_ABOUT, JSON_ABOUT = 12, 60, 200
+# A narrower terminal gets no room for a run's own cost, and only the start of each id.
+WIDE, SHORT_ID = 110, 8
+# Below this, a list has no room for prompts.
+NARROW = 60
 _STYLES = {
     "ok": "green",
     "resolved": "green",
@@ -50,6 +59,10 @@ class Subagent:
         return f"subagent {self.name}"
 
     @property
+    def subject(self) -> str:
+        return "" if self.description == self.name else self.description
+
+    @property
     def failed(self) -> bool:
         return self.status not in ("ok", "running")
 
@@ -65,6 +78,9 @@ class Branch:
     # For the top only, oldest first: the runs that it continues, and those that continue it.
     earlier: list[Branch] = field(default_factory=list)
     later: list[Branch] = field(default_factory=list)
+    # Set by `describe`, since the HTML report must hold no prompts.
+    about: str = ""
+    doing: Activity | None = None
 
     @property
     def parts(self) -> list[Branch]:
@@ -86,6 +102,8 @@ class Line:
     # The keys on the way to it, as a verdict would name them.
     above: tuple[str, ...] = ()
     parent: Run | None = None
+    # The guide of the lines below it.
+    indent: str = ""
 
     @property
     def status(self) -> str:
@@ -181,6 +199,28 @@ def _load_part(ledger: Ledger, run_id: str) -> Branch:
     return branches[run_id]
 
 
+def _branches(top: Branch) -> list[Branch]:
+    return [branch for part in top.parts for branch in part.walk()]
+
+
+def describe(ledger: Ledger, top: Branch, subjects: Subjects) -> list[object]:
+    """Add what each run is about and is doing. Returns a value that changes when these do."""
+    branches = _branches(top)
+    about, live = subjects.of([branch.run for branch in branches]), []
+    for branch in branches:
+        run, branch.about = branch.run, about[branch.run.id]
+        if run.ended is None:
+            branch.doing = activity.of_run(
+                ledger,
+                run,
+                [child.run for child in branch.children if child.run.ended is None],
+                has_subagents=any(each.ended is None for each in branch.subagents),
+                may_read=subjects.may_read(run),
+            )
+            live.append(branch)
+    return [(branch.about, branch.doing and branch.doing.text) for branch in live]
+
+
 def lines(top: Branch) -> Iterator[Line]:
     """The original and then each continuation: depth first, and siblings in time order."""
     for part in top.parts:
@@ -188,7 +228,7 @@ def lines(top: Branch) -> Iterator[Line]:
 
 
 def _lines_of_part(part: Branch) -> Iterator[Line]:
-    return _lines(part, Line(part.run, ""), "")
+    return _lines(part, Line(part.run, ""))
 
 
 def failures_in(top: Branch) -> list[Failure]:
@@ -217,9 +257,9 @@ def reuse_summary(top: Branch) -> str:
     return " ".join(sentences)
 
 
-def _lines(branch: Branch, line: Line, indent: str) -> Iterator[Line]:
+def _lines(branch: Branch, line: Line) -> Iterator[Line]:
     yield line
-    run, path = branch.run, (*line.above, branch.run.key)
+    run, indent, path = branch.run, line.indent, (*line.above, branch.run.key)
     below: list[Branch | Subagent] = [*branch.subagents, *branch.children]
     below.sort(key=lambda n: n.started if isinstance(n, Subagent) else n.run.created)
     for node in below:
@@ -228,7 +268,7 @@ def _lines(branch: Branch, line: Line, indent: str) -> Iterator[Line]:
             yield Line(node, indent + fork, path)
         else:
             above = line.above if queries.wraps(run, node.run) else path
-            yield from _lines(node, Line(node.run, indent + fork, above, run), indent + stem)
+            yield from _lines(node, Line(node.run, indent + fork, above, run, indent + stem))
 
 
 def status(run: Run) -> str:
@@ -264,19 +304,34 @@ def run_record(run: Run) -> dict[str, Any]:
     }
 
 
+def list_as_json(listed: Sequence[Run], subjects: Subjects) -> list[dict[str, Any]]:
+    about = told_apart(listed, subjects.of(listed), JSON_ABOUT)
+    return [{**run_record(run), "about": about[run.id] or None} for run in listed]
+
+
+def _about(top: Branch, room: int) -> dict[str, str]:
+    branches = _branches(top)
+    texts = {branch.run.id: branch.about for branch in branches}
+    return told_apart([branch.run for branch in branches], texts, room)
+
+
 def as_json(top: Branch) -> dict[str, Any]:
+    about = _about(top, JSON_ABOUT)
     return {
-        **_branch_record(top),
-        "earlier": [_branch_record(part) for part in top.earlier],
-        "later": [_branch_record(part) for part in top.later],
+        **_branch_record(top, about),
+        "earlier": [_branch_record(part, about) for part in top.earlier],
+        "later": [_branch_record(part, about) for part in top.later],
         "total_cost_usd": to_usd(sum(part.run.subtree_spent for part in top.parts)),
         "saved_usd": to_usd(sum(_reused_by(top.parts[-1]))),
     }
 
 
-def _branch_record(branch: Branch) -> dict[str, Any]:
+def _branch_record(branch: Branch, about: dict[str, str]) -> dict[str, Any]:
+    doing = branch.doing
     return {
         **run_record(branch.run),
+        "about": about[branch.run.id] or None,
+        "doing": doing and {**doing._asdict(), "since": iso_time(doing.since)},
         "reused": [{"id": id_, "cost_usd": to_usd(paid)} for id_, paid in branch.reused.items()],
         "notices": branch.notices,
         "subagents": [
@@ -288,7 +343,7 @@ def _branch_record(branch: Branch) -> dict[str, Any]:
             }
             for each in branch.subagents
         ],
-        "children": [_branch_record(child) for child in branch.children],
+        "children": [_branch_record(child, about) for child in branch.children],
     }
 
 
@@ -306,37 +361,86 @@ def figures(item: Run | Subagent) -> list[object]:
     return ["" if item.kind is Kind.GROUP else own, subtree, format_seconds(took)]
 
 
-def name(item: Run | Subagent) -> str:
+def name(item: Run | Subagent, about: str | None = None) -> str:
+    if about is None:
+        about = one_line(item.subject, 40)
+    title = f"{item.key}: {about}" if about else item.key
     if isinstance(item, Subagent):
-        return _about(item.key, "" if item.description == item.name else item.description)
+        return title
     action = f" ({item.action})" if item.action else ""
     if item.kind is Kind.GROUP:
         return f"{item.key} (group){action}"
-    attempt = f" (attempt {item.attempt})" if item.attempt > 1 else ""
-    return _about(item.key, item.subject) + attempt + action
+    return title + (f" (attempt {item.attempt})" if item.attempt > 1 else "") + action
 
 
-def _about(key: str, subject: str) -> str:
-    return f"{key}: {one_line(subject, 40)}" if subject else key
+def _columns() -> int:
+    """As with `ps`, COLUMNS shortens the texts in a pipe too."""
+    is_set = sys.stdout.isatty() or "COLUMNS" in os.environ
+    return terminal.console().width if is_set else sys.maxsize
 
 
-def print_runs(listed: Sequence[Run], zone: Zone) -> None:
-    rows = (
-        [run.id, time_cell(run.created, zone), name(run), styled(status(run)), *figures(run)]
-        for run in listed
-    )
+def _is_wide() -> bool:
+    return not sys.stdout.isatty() or _columns() >= WIDE
+
+
+def _room_beside(rows: Sequence[Sequence[object]]) -> int:
+    """The columns that a table of these cells leaves for one more."""
+    columns = zip(*terminal.cells(rows), strict=True)
+    widths = (max(len(cell.short or cell.text) for cell in column) for column in columns)
+    return _columns() - sum(each + 2 for each in widths if each)
+
+
+def _room_for_about(room: int, names: Iterable[str]) -> int:
+    return min(MAX_ABOUT, max(MIN_ABOUT, room - max(map(text_width, names), default=0) - len(": ")))
+
+
+def _cells(item: Run | Subagent, outcome: str, *, is_wide: bool) -> list[object]:
+    """The outcome, each of FIGURES, and the id. A table on a terminal drops an empty column."""
+    own, *others = figures(item)
+    ident = item.id if isinstance(item, Run) else ""
+    if not is_wide:
+        own, ident = "", ident[:SHORT_ID]
+    return [styled(outcome), own, *others, Styled(ident, "dim")]
+
+
+def print_runs(listed: Sequence[Run], zone: Zone, subjects: Subjects) -> None:
+    is_wide, rows = _is_wide(), []
+    for run in listed:
+        *cells, ident = _cells(run, status(run), is_wide=is_wide)
+        rows.append([ident, time_cell(run.created, zone), *cells])
+    room = _room_beside([["id", "created", "outcome", "", *FIGURES[1:]], *rows])
+    room = _room_for_about(room, (name(run, "") for run in listed))
+    about = told_apart(listed, subjects.of(listed), room)
+    for run, row in zip(listed, rows, strict=True):
+        row.insert(2, name(run, about[run.id] if _columns() >= NARROW else None))
     headers = ("id", "created", "run", "outcome", *FIGURES)
     terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL, keep=_KEPT)
 
 
-def _tree_row(line: Line) -> list[object]:
-    ident = line.item.id if isinstance(line.item, Run) else ""
-    title = line.guide + name(line.item)
-    return [title, styled(line.status), *figures(line.item), Styled(ident, "dim")]
+def _tree_rows(top: Branch, shown: Sequence[Line]) -> Iterator[list[object]]:
+    """A live run has a second row, for what it is doing."""
+    is_wide = _is_wide()
+    cells = [_cells(line.item, line.status, is_wide=is_wide) for line in shown]
+    room = _room_beside([["outcome", "", *FIGURES[1:], "id"], *cells])
+    of_runs = (line for line in shown if isinstance(line.item, Run))
+    about = _about(top, _room_for_about(room, (ln.guide + name(ln.item, "") for ln in of_runs)))
+    live = {branch.run.id: branch for branch in _branches(top) if branch.doing}
+    for line, rest in zip(shown, cells, strict=True):
+        item = line.item
+        if isinstance(item, Subagent):
+            left = _room_for_about(room, [line.guide + item.key])
+            yield [line.guide + name(item, cut(item.subject, left)), *rest]
+            continue
+        yield [line.guide + name(item, about[item.id]), *rest]
+        if (branch := live.get(item.id)) and (doing := branch.doing):
+            guide = line.indent + ("│ " if branch.children or branch.subagents else "  ")
+            took = f" ({format_seconds(round(max(0, time.time() - doing.since)))})"
+            text = cut(doing.text, _room_for_about(room, [guide + took]))
+            yield [Styled(f"{guide}» {text}{took}", "cyan"), *[""] * len(rest)]
 
 
 def print_tree(top: Branch) -> None:
-    rows = map(_tree_row, lines(top))
+    rows = _tree_rows(top, list(lines(top)))
     terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT)
     found, noticed, summary = failures_in(top), notices_in(top), reuse_summary(top)
     if found or noticed or summary:
@@ -369,10 +473,10 @@ def watch(states: Iterable[Branch]) -> None:
     with Live(console=screen, auto_refresh=False, transient=True) as live:
         for top in states:
             shown = list(lines(top))
-            if len(shown) >= screen.height:
+            if len(shown) + sum(line.item.ended is None for line in shown) >= screen.height:
                 # What has gone well makes room for what still needs watching.
                 shown = [line for line in shown if line.status != "ok"][: screen.height]
-            rows = map(_tree_row, shown)
+            rows = list(_tree_rows(top, shown or [Line(top.run, "")]))[: screen.height - 1]
             table = terminal.Table(
                 _TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
             )

@@ -2,7 +2,6 @@
 
 # Each import is an export.
 # mypy: implicit-reexport
-# ruff: noqa: F401
 
 from nestguard.supervisor.bounds import DEFAULT_TREE_USD
 from nestguard.supervisor.call import anchored_for, new_run, settings_for
@@ -13,8 +12,8 @@ from nestguard.supervisor.end_state import EndStates
 from nestguard.supervisor.fingerprints import snapshot_files
 from nestguard.supervisor.git.earlier import is_unmerged
 from nestguard.supervisor.git.settling import prune_worktree
-from nestguard.supervisor.inbox import report_status
-from nestguard.supervisor.log import LogReader
+from nestguard.supervisor.inbox import queued_work, report_status
+from nestguard.supervisor.log import LogReader, parse_line
 from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.parent import (
     ancestors,

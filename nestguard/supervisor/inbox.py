@@ -1,7 +1,7 @@
 """The folder in which a run's processes leave what they cannot write anywhere else.
 
 It is all of the state folder that Claude Code's sandbox lets them write. It holds their STATUS,
-and a file for each nested call that could not use the ledger.
+a file for each nested call that could not use the ledger, and the prompt of a run that has queued.
 """
 
 import contextlib
@@ -63,6 +63,17 @@ def report_status(text: str) -> None:
 
 def leave_status(inbox: str, text: str) -> bool:
     return _leave(status_file(inbox), f"{text}\n")
+
+
+def leave_queued_work(inbox: str, text: str) -> None:
+    """For `tree`. The log gets a prompt only once all the secrets that could be in it are known."""
+    _leave(os.path.join(inbox, "queued"), text)
+
+
+def queued_work(home: str, run_id: str, limit: int) -> str:
+    with contextlib.suppress(OSError):
+        return _read(os.path.join(folder(home, run_id), "queued"), limit).decode(errors="ignore")
+    return ""
 
 
 def leave_refusal(inbox: str, run: Run, verdict: Verdict) -> None:

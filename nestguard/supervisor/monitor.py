@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -215,7 +216,9 @@ class Supervisor:
         # The watchdog of a parent in this same process covers it.
         if not above or above[-1].supervisor_pid != self.run.supervisor_pid:
             self.guard_against_kill()
-        self.event("waiting", reason=wait.reason)
+        work = self.plan.prompt.text or shlex.join(self.plan.request.argv)
+        inbox.leave_queued_work(self.inbox, self.mask.text(work))
+        self.event("waiting", reason=wait.reason, cause=wait.cause)
         self.listener.waiting(self.run, wait.reason)
 
     @property

@@ -1,10 +1,8 @@
 """`tree`, `logs` and `report` on real trees, in pipes, terminals and a browser."""
 
-import contextlib
 import html
 import json
 import os
-import pty
 import re
 import shlex
 import shutil
@@ -12,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from helpers import call, ledger_runs, run, run_args, wait_for, write
+from helpers import call, ledger_runs, on_terminal, run, run_args, wait_for, write
 from rich.cells import cell_len
 
 from nestguard.testing import Offline, ScriptedAPI, agent, bash, error, say, tool
@@ -49,18 +47,6 @@ def world(tmp_path_factory):
         yield world
 
 
-def on_terminal(offline, *args, columns=100, **env):
-    ours, theirs = pty.openpty()
-    env = {"TERM": "xterm", "COLUMNS": str(columns), **env}
-    with offline.start(*args, env=env, stdout=theirs), open(ours, "rb", buffering=0) as screen:
-        os.close(theirs)
-        output = b""
-        with contextlib.suppress(OSError):
-            while chunk := screen.read(65_536):
-                output += chunk
-    return output.decode()
-
-
 def test_tree_shows_everything_below_the_root(world):
     top = world.json("tree")
     (child,) = top["children"]
@@ -70,7 +56,7 @@ def test_tree_shows_everything_below_the_root(world):
     assert sorted(each["status"] for each in top["subagents"]) == ["failed", "ok"]
     drawn = world.nestguard("tree").stdout
     assert re.search(r"├─ subagent general-purpose +failed", drawn)
-    assert re.search(r"└─ 翻訳\[b\]@L2 +failed +\$0.12 +\$0.12", drawn)
+    assert re.search(r"└─ 翻訳\[b\]@L2: \[\[child\]\] +failed +\$0.12 +\$0.12", drawn)
     assert re.search("subagent general-purpose: FAILED: .*too long", drawn) and CHAIN in drawn
 
 
