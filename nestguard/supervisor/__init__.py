@@ -2,6 +2,7 @@
 
 # Each import is an export.
 # mypy: implicit-reexport
+# ruff: noqa: F401
 
 from nestguard.supervisor.bounds import DEFAULT_TREE_USD
 from nestguard.supervisor.call import anchored_for, new_run, settings_for
