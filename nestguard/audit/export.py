@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nestguard.audit import log
-from nestguard.ledger import queries, runs
+from nestguard.ledger import events, queries, runs
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.tasks import TaskState
+from nestguard.ledger.totals import ALL_TIME
 from nestguard.policy.outcomes import Cause, Outcome, Verdict
 from nestguard.policy.runs import Kind, Run, State, unresolved
 from nestguard.reports.periods import iso_time
@@ -22,14 +23,41 @@ SUCCESS = "success"
 # After these, what a run has handed in cannot be trusted, though it ran to its end.
 _UNTRUSTED = (Cause.STATUS, Cause.VERIFY, Cause.PROTECT)
 _TASK_EVENTS = ("task_claimed", "task_moved", "task_released", "task_conflict", "task_unchanged")
+_FILE_EVENTS = ("workspace_read", "workspace_put", State.ENDED)
 _STATUS = {TaskState.DONE: "ok", TaskState.REVIEW: "ok", TaskState.FAILED: "failed"}
 
 
 def export(ledger: Ledger) -> Iterator[Json]:
-    stale = _stale_reads(ledger)
-    claims = _claims(ledger)
+    stale = _stale_reads(ledger, queries.events_of_kinds(ledger, *_FILE_EVENTS))
+    return _lines(ledger, queries.trees(ledger), stale, _claims(ledger))
+
+
+def _export_tree(ledger: Ledger, root: Run) -> Iterator[Json]:
+    """A tree's lines, with the claims on its tasks, and other runs that had them meanwhile."""
+    own = events.of_branch(ledger, root.id)
+    tasks = {run.task for run in runs.branch(ledger, root.id)}
+    on_board = queries.board_tasks_among(ledger, tasks)
+    on_board |= {event.data["task"] for event in own if event.kind in _TASK_EVENTS}
+    # No index finds the board's events, so only a tree that used the board has them read.
+    claims = [claim for claim in _claims(ledger) if claim.task in on_board] if on_board else []
+    ids = queries.trees_on_tasks(ledger, tasks, (root.created, root.ended or ALL_TIME[1]))
+    if claims:
+        ids |= queries.trees_on_tasks(ledger, on_board, (claims[0].started, ALL_TIME[1]))
+    first, last = (own[0].seq, own[-1].seq) if own else (0, 0)
+    meanwhile = queries.events_of_kinds(ledger, *_FILE_EVENTS, first=first, last=last)
+    lines = _lines(ledger, queries.trees(ledger, ids), _stale_reads(ledger, meanwhile), claims)
+    wanted = tasks | on_board
+    return (line for line in lines if line["task_id"] in wanted)
+
+
+def _lines(
+    ledger: Ledger,
+    trees: Iterable[list[Run]],
+    stale: Mapping[str, dict[str, StaleRead]],
+    claims: Sequence[Claim],
+) -> Iterator[Json]:
     on_task: dict[str, list[Run]] = {claim.task: [] for claim in claims}
-    for tree in queries.trees(ledger):
+    for tree in trees:
         by_id = {run.id: run for run in tree}
         hidden = _hidden(tree)
         for run in tree:
@@ -48,8 +76,9 @@ def export(ledger: Ledger) -> Iterator[Json]:
         yield _claim_line(claim, worker)
 
 
-def ledger_lines(ledger: Ledger) -> Iterator[log.Line]:
-    return (log.parse(fields["source"], fields) for fields in export(ledger))
+def ledger_lines(ledger: Ledger, root: Run | None = None) -> Iterator[log.Line]:
+    exported = _export_tree(ledger, root) if root else export(ledger)
+    return (log.parse(fields["source"], fields) for fields in exported)
 
 
 def _hidden(tree: Sequence[Run]) -> set[str]:
@@ -224,10 +253,12 @@ class _Versions:
             self.used.setdefault(run, {}).setdefault(file, read)
 
 
-def _stale_reads(ledger: Ledger) -> dict[str, dict[str, StaleRead]]:
+def _stale_reads(
+    ledger: Ledger, happened: Iterable[events.Event]
+) -> dict[str, dict[str, StaleRead]]:
     """By run and file: it wrote, or ended OK, without having read the newer version."""
     versions = _Versions(ledger)
-    for event in queries.events_of_kinds(ledger, "workspace_read", "workspace_put", State.ENDED):
+    for event in happened:
         if event.kind == State.ENDED:
             versions.end(event.run or "", event.data["outcome"])
             continue

@@ -20,13 +20,14 @@ from nestguard.cli import diagnostics
 from nestguard.cli.common import json_option, settled_ledger
 from nestguard.config import paths
 from nestguard.config.settings import Settings
+from nestguard.jobs import overview
 from nestguard.ledger import continuations, queries, runs, usage_readings
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import Period
 from nestguard.policy.outcomes import Outcome, Refusal, UsageError
 from nestguard.policy.runs import Run, State
 from nestguard.policy.units import parse_label
-from nestguard.reports import costs, logs, page, periods, terminal, tree
+from nestguard.reports import attention, costs, logs, page, periods, terminal, tree, trends
 from nestguard.reports.periods import Zone
 from nestguard.reports.subjects import readable_subjects
 
@@ -124,7 +125,8 @@ def tree_states(ledger: Ledger, run: Run, *, changes_only: bool) -> Iterator[tre
     default=["key"],
     multiple=True,
     help="What a row is. The default, key, is label@Ln. A job is a root's label with all below "
-    "it; by job or tree, --label chooses roots. Repeat it to group by several.",
+    "it; by job or tree, --label chooses roots. Repeat it to group by several. "
+    "--by job --by week also shows which job is getting more expensive.",
 )
 @period_options
 @label_option
@@ -158,14 +160,27 @@ def costs_command(
     with settled_ledger() as ledger:
         found = costs.break_down(ledger, by, period, label, zone, limit or None)
         readings = usage_readings.latest(ledger)
+        comparison = None
+        if len(by) == 2 and "job" in by and (units := trends.DAYS.keys() & by):
+            comparison = trends.compare(ledger, units.pop(), period[1], label, zone)
         if as_csv:
             costs.print_csv(found)
         elif as_json:
             windows = [costs.reading_as_json(each) for each in readings]
             spent = costs.as_json(found, caps(ledger, label))
-            terminal.print_json({**spent, "subscription": windows})
+            if comparison:
+                spent["comparison"] = trends.as_json(comparison)
+            scope = costs.scope_as_json(period, label, zone)
+            terminal.print_json({**scope, **spent, "subscription": windows})
         else:
-            if found.total.runs:
+            if comparison and found.total.runs:
+                trends.print_comparison(comparison, zone, limit or None)
+                terminal.print_line()
+            terminal.print_line(costs.scope(ledger, period, label, zone))
+            if comparison and found.total.runs and by[0] == "job":
+                history = trends.history(ledger, by[1], period, label, zone)
+                trends.print_history(history, [each.job for each in comparison.jobs], limit or None)
+            elif found.total.runs:
                 costs.print_table(found)
             elif label and any(each in costs.WHOLE_TREES for each in by):
                 terminal.print_line(f"No tree with the root {label} matches; try --by label.")
@@ -301,8 +316,9 @@ def logs_command(name: str | None, follow: bool, full: bool, as_json: bool) -> N
 def report_command(
     output: str, period: Period, zone: Zone, label: str | None, trees: int, as_json: bool
 ) -> None:
-    """Write one HTML file with spend by day, job and level, timelines, and the path to each
-    failure. It loads nothing from the network, and holds no prompts or answers."""
+    """Write one HTML file with what needs attention, each job's trend, spend, and timelines.
+
+    It loads nothing from the network, and holds no prompts or answers."""
     with settled_ledger() as ledger:
         if output not in ("-", DEFAULT_FILE):
             # A run that may only call nestguard could otherwise replace any file.
@@ -310,7 +326,8 @@ def report_command(
         elif output == DEFAULT_FILE and not as_json:
             place = os.path.realpath(output)
             supervisor.require_access(supervisor.ancestors(ledger), place, "Write", "the report")
-        report = page.gather(ledger, period, label, zone, trees, caps(ledger, label))
+        overdue = _overdue_jobs(ledger, label, zone)
+        report = page.gather(ledger, period, label, zone, trees, caps(ledger, label), overdue)
         if as_json:
             terminal.print_json(page.as_json(report))
         elif output == "-":
@@ -320,6 +337,18 @@ def report_command(
             terminal.print_line(f"wrote {os.path.abspath(output)}")
             if not report.trees:
                 say_nothing_found(ledger)
+
+
+def _overdue_jobs(ledger: Ledger, label: str | None, zone: Zone) -> list[attention.Item]:
+    try:
+        jobs = overview.statuses(ledger, Settings.for_folder())
+    except (Refusal, OSError) as error:
+        return [attention.unreadable_jobs(str(error))]
+    return [
+        attention.overdue(job.name, due.timestamp(), zone, is_installed=bool(job.scheduler))
+        for job in jobs
+        if (due := job.overdue_since) and label in (None, job.name)
+    ]
 
 
 def _save(path: str, html: str) -> None:
@@ -335,6 +364,7 @@ def _save(path: str, html: str) -> None:
 
 
 @click.command("audit")
+@run_argument
 @click.option("--log", metavar="FILE", help="Read this JSON Lines log, not the ledger; - is stdin.")
 @click.option(
     "--max-attempts",
@@ -349,16 +379,24 @@ def _save(path: str, html: str) -> None:
     "--export", "as_log", is_flag=True, help="Print the ledger in the form that --log reads."
 )
 def audit_command(
-    log: str | None, max_attempts: int | None, since: str | None, as_json: bool, as_log: bool
+    name: str | None,
+    log: str | None,
+    max_attempts: int | None,
+    since: str | None,
+    as_json: bool,
+    as_log: bool,
 ) -> None:
     """Find a task done by two agents, attempts over the limit, a partial counted as a success,
     and work based on a stale version.
 
     Prints only findings, each with its evidence, and exits 1 if there are any. What could not be
-    checked is said on stderr.
+    checked is said on stderr. With RUN, a label or an id, it checks only the tasks of that run's
+    tree, which is quick on a large ledger.
     """
+    if name and log is not None:
+        raise click.UsageError("RUN is a run on the ledger; give either it or --log")
     if as_log:
-        if log is not None or max_attempts or since:
+        if name or log is not None or max_attempts or since:
             raise click.UsageError("--export prints the whole ledger; give it alone")
         with settled_ledger() as ledger:
             for line in export(ledger):
@@ -367,7 +405,9 @@ def audit_command(
     earliest, _ = periods.parse_period(since, None, None)
     if log is None:
         with settled_ledger() as ledger:
-            found = list(checks.findings(ledger_lines(ledger), max_attempts))
+            named = None if name is None else chosen_run(ledger, name)
+            root = runs.get(ledger, named.tree) if named else None
+            found = list(checks.findings(ledger_lines(ledger, root), max_attempts))
             if queries.is_empty(ledger) and not any(export(ledger)):
                 diagnostics.say("info", f"nothing to audit: no runs or claims in {ledger.home}")
     else:

@@ -159,6 +159,17 @@ def of_latest_trees(
     return {key: Totals(*sums) for key, _, *sums in rows}
 
 
+def trees_by_job(ledger: Ledger, period: Period) -> dict[str, int]:
+    """How often each job began. A refusal, a skip and a continuation are no beginning."""
+    rows = ledger.rows(
+        """SELECT label, count(*) AS trees FROM runs INDEXED BY runs_by_time
+        WHERE created >= ? AND created < ? AND parent IS NULL AND continues = ''
+        AND started IS NOT NULL AND outcome IS NOT 'refused' GROUP BY label""",
+        period,
+    )
+    return {row["label"]: row["trees"] for row in rows}
+
+
 def used_part(ledger: Ledger, period: Period) -> Period | None:
     """From the first run in a period to just after its last."""
     inside = "FROM runs WHERE created >= :since AND created < :until"

@@ -141,6 +141,25 @@ def _grouped(
     return {(key,): sums for key, sums in found.items()}
 
 
+def scope(ledger: Ledger, period: Period, label: str | None, zone: Zone) -> str:
+    """The period and the filter, as a sentence."""
+    if period != ALL_TIME:
+        dates = periods.describe(period, zone)
+    elif used := totals.used_part(ledger, period):
+        dates = f"all time, {periods.describe((used[0], period[1]), zone)}"
+    else:
+        dates = "all time"
+    chosen = f"Only the label {label}." if label else "All labels."
+    return f"Period: {dates} ({periods.zone_name(zone)}). {chosen}"
+
+
+def scope_as_json(period: Period, label: str | None, zone: Zone) -> dict[str, Any]:
+    return {
+        "period": {**periods.as_json(period), "timezone": periods.zone_name(zone)},
+        "label": label,
+    }
+
+
 def caps(ledger: Ledger, settings: Settings, label: str | None = None) -> list[Cap]:
     stated = spend.calendar_caps(settings, [label] if label else settings.job_names)
     return [
@@ -149,9 +168,14 @@ def caps(ledger: Ledger, settings: Settings, label: str | None = None) -> list[C
     ]
 
 
+def rounded(micro: int) -> int:
+    """To cents, unless it is less than one."""
+    return round(micro, -4) if micro >= MICRO // 100 else micro
+
+
 def amount(micro: int, exact: bool = True) -> str:
-    """From a dollar up, whole cents read better in a column."""
-    return format_cost(round(micro, -4) if micro >= MICRO else micro, exact)
+    """For a sentence. A table takes `Money`."""
+    return format_cost(rounded(micro), exact)
 
 
 def _tokens_in(sums: Totals) -> int:
@@ -253,5 +277,5 @@ def print_table(costs: Breakdown) -> None:
     total = ("total", *("" for _ in costs.by[1:]), *figures(costs.total))
     rows.append(terminal.bold(total))
     names = ["label@level" if each == "key" else each for each in costs.by]
-    optional, kept = ("runs", *FIGURES[2:]), ("cost", *periods.KEY_FORMATS)
+    optional, kept = ("runs", *FIGURES[2:]), ("runs", "cost", *periods.KEY_FORMATS)
     terminal.print_table([*names, *FIGURES], rows, right=FIGURES, optional=optional, keep=kept)

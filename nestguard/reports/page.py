@@ -12,10 +12,12 @@ from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import Period, Totals
 from nestguard.policy.outcomes import Outcome
 from nestguard.policy.runs import Run
-from nestguard.reports import costs, periods, terminal, tree
+from nestguard.reports import attention, costs, periods, terminal, tree, trends
+from nestguard.reports.attention import Item
 from nestguard.reports.costs import Cap, Costs
 from nestguard.reports.periods import Zone
 from nestguard.reports.tree import Branch, Failure, Line
+from nestguard.reports.trends import Change, Comparison, History, Spend
 
 MAX_LABELS = 100
 # Of one tree. A larger one keeps the lines that did not go well.
@@ -24,6 +26,12 @@ _BAD_OUTCOMES = (Outcome.FAILED, Outcome.PARTIAL, Outcome.REFUSED)
 
 
 class Report(NamedTuple):
+    period: Period
+    label: str | None
+    scope: str
+    attention: list[Item]
+    comparison: Comparison
+    history: History
     spend: dict[str, Costs]
     caps: list[Cap]
     trees: list[Branch]
@@ -51,7 +59,13 @@ class Timeline(NamedTuple):
 
 
 def gather(
-    ledger: Ledger, period: Period, label: str | None, zone: Zone, trees: int, caps: list[Cap]
+    ledger: Ledger,
+    period: Period,
+    label: str | None,
+    zone: Zone,
+    trees: int,
+    caps: list[Cap],
+    of_jobs: list[Item],
 ) -> Report:
     """The latest trees, and the latest of each bad outcome, which good ones must not crowd out."""
     limits = {"day": None, "job": MAX_LABELS, "label": MAX_LABELS, "level": None}
@@ -63,11 +77,34 @@ def gather(
             top = continuations.latest(ledger, queries.with_wrappers(ledger, run))
             tops[top.id] = top
     latest_first = sorted(tops.values(), key=lambda run: -run.created)
-    return Report(spend, caps, [tree.load(ledger, run.id) for run in latest_first], zone)
+    comparison = trends.compare(ledger, "week", period[1], label, zone)
+    items = [
+        *attention.held(ledger, label),
+        *attention.failures(ledger, period, label, zone),
+        *of_jobs,
+        *attention.nearly_spent(caps),
+        *attention.undelivered(ledger, label),
+        *attention.jumps(comparison),
+    ]
+    return Report(
+        period=period,
+        label=label,
+        scope=costs.scope(ledger, period, label, zone),
+        attention=items,
+        comparison=comparison,
+        history=trends.history(ledger, "week", period, label, zone),
+        spend=spend,
+        caps=caps,
+        trees=[tree.load(ledger, run.id) for run in latest_first],
+        zone=zone,
+    )
 
 
 def as_json(report: Report) -> dict[str, Any]:
     return {
+        **costs.scope_as_json(report.period, report.label, report.zone),
+        "attention": [item._asdict() for item in report.attention],
+        "comparison": trends.as_json(report.comparison),
         "costs": {
             by: costs.as_json(found.breakdown(), report.caps) for by, found in report.spend.items()
         },
@@ -112,6 +149,25 @@ def _every_day(spend: Costs, zone: Zone) -> list[tuple[str, Totals]]:
     ]
 
 
+def _changes(report: Report) -> list[Change]:
+    """With the jobs that ran only in the weeks before, such as monthly ones."""
+    changes = {each.job: each for each in report.comparison.jobs}
+    for jobs in reversed(report.history.columns.values()):
+        for job in jobs:
+            changes.setdefault(job, Change(job, Spend(), Spend(), is_established=True))
+    return list(changes.values())
+
+
+def _weekly(history: History, job: str) -> list[tuple[str, str, float]]:
+    """Each week's name, cost, and height in percent."""
+    weeks = {week: jobs.get(job, Totals()) for week, jobs in history.columns.items()}
+    most = max((sums.cost for sums in weeks.values()), default=0) or 1
+    return [
+        (week, costs.amount(sums.cost, not sums.inexact_runs), 100 * sums.cost / most)
+        for week, sums in weeks.items()
+    ]
+
+
 def render(report: Report) -> str:
     import jinja2
 
@@ -125,19 +181,23 @@ def render(report: Report) -> str:
     environment.filters.update(
         amount=costs.amount,
         cells=terminal.cells,
+        change_figures=trends.figures,
         cost_figures=costs.figures,
         run_figures=tree.figures,
         name=tree.name,
+        weekly=lambda job: _weekly(report.history, job),
         plain=terminal.safe,
-        when=lambda at: periods.format_time(at, report.zone),
+        when=lambda at: periods.format_minute(at, report.zone),
     )
-    now = time.time()
+    now, changes = time.time(), _changes(report)
     return environment.get_template("report.html").render(
+        report=report,
         spend=report.spend,
+        changes=changes[:MAX_LABELS],
+        has_more_jobs=len(changes) > MAX_LABELS,
+        change_headers=trends.FIGURES,
         days=_every_day(report.spend["day"], report.zone),
-        caps=report.caps,
         timelines=[_timeline(top, now) for top in report.trees],
         headers=costs.FIGURES,
-        zone=report.zone or time.strftime("%Z"),
         now=now,
     )

@@ -45,6 +45,8 @@ def parse_period(since: str | None, until: str | None, zone: Zone) -> Period:
     end = ALL_TIME[1] if until is None else parse_moment("--until", until, zone)[1]
     if since and until and start >= end:
         raise UsageError(f"--since {since} is not before --until {until}; swap them")
+    # Far enough out, a time has no date to show.
+    start, end = (min(max(at, ALL_TIME[0]), ALL_TIME[1]) for at in (start, end))
     return start, end
 
 
@@ -96,6 +98,32 @@ def calendar(used: Period, within: Period, unit: str, zone: Zone) -> dict[str, P
         start, at = _around(day, unit, zone)
         periods[day.strftime(KEY_FORMATS[unit])] = (max(start, within[0]), min(at, within[1]))
     return periods
+
+
+def days_before(at: float, days: int, zone: Zone) -> float:
+    """At the same time on the clock, so that a change to summer time adds or drops no daily run."""
+    return (datetime.fromtimestamp(at, zone) - timedelta(days)).timestamp()
+
+
+def describe(period: Period, zone: Zone) -> str:
+    since, until = (format_minute(at, zone) for at in period)
+    start = "the first run" if period[0] == ALL_TIME[0] else since
+    return f"{start} to {'now' if period[1] == ALL_TIME[1] else until}"
+
+
+def zone_name(zone: Zone) -> str:
+    return str(zone or time.strftime("%Z"))
+
+
+def as_json(period: Period) -> dict[str, str | None]:
+    """`until` is the first moment after the period. An open end is None."""
+    ends = zip(period, ALL_TIME, strict=True)
+    since, until = (None if at == open_end else iso_time(at) for at, open_end in ends)
+    return {"since": since, "until": until}
+
+
+def format_minute(at: float, zone: Zone) -> str:
+    return datetime.fromtimestamp(at, zone).strftime("%Y-%m-%d %H:%M")
 
 
 def format_time(at: float, zone: Zone = None) -> str:

@@ -46,7 +46,7 @@ class Money(NamedTuple):
     style: str = ""
 
     def cell(self, places: int) -> Styled:
-        text = f"${abs(self.micro) / MICRO:,.{places}f}"
+        text = f"${round(abs(self.micro), places - 6) / MICRO:,.{places}f}"
         if self.is_change and self.micro:
             text = ("+" if self.micro > 0 else "-") + text
         if self.exact:

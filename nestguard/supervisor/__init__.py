@@ -8,6 +8,7 @@ from nestguard.supervisor.bounds import DEFAULT_TREE_USD
 from nestguard.supervisor.call import anchored_for, new_run, settings_for
 from nestguard.supervisor.checks import check_protected
 from nestguard.supervisor.continuation import carry_over
+from nestguard.supervisor.continue_hint import command as continue_command
 from nestguard.supervisor.delegation import answer_for
 from nestguard.supervisor.end_state import EndStates
 from nestguard.supervisor.fingerprints import snapshot_files

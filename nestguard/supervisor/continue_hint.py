@@ -25,11 +25,11 @@ def advice(ledger: Ledger, root: Run) -> str | None:
     return command(ledger, root)
 
 
-def command(ledger: Ledger, root: Run) -> str | None:
+def command(ledger: Ledger, root: Run, *, by_id: bool = False) -> str | None:
     if not _is_wanted(root) or root.work.is_block or not _has_call(ledger, root):
         return None
     unfinished = list(_unfinished(ledger, root))
-    words = ["nestguard", "continue", _name(ledger, root)]
+    words = ["nestguard", "continue", root.id if by_id else _name(ledger, root)]
     for rule in dict.fromkeys(_missing_rules(ledger, unfinished)):
         words += ["--allow", rule]
     return shlex.join([*words, *_money(ledger, root, unfinished), *_time(ledger, root, unfinished)])

@@ -1,6 +1,9 @@
 """The audit finds each problem, with evidence, and nothing in healthy work."""
 
+import functools
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -8,6 +11,7 @@ from helpers import configure, ledger_runs, run, stand_in, wait_for, write
 
 from nestguard import Board, Workspace
 from nestguard.audit import checks, log
+from nestguard.audit.export import ledger_lines
 from nestguard.cli.group import cli
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
@@ -40,6 +44,15 @@ def kinds(offline, *options):
         for shown in (audited("--json", *log, *options) for log in ([], ["--log", str(export)]))
     )
     assert found == of_export
+    # Tree by tree, the same is found, but for the tasks of a board that no run had.
+    every = ledger_runs(offline)
+    by_tree = {
+        (each["kind"], each["task_id"])
+        for root in {run.tree for run in every}
+        for each in json.loads(audited(root, "--json", *options))["findings"]
+    }
+    tasks = {run.task for run in every}
+    assert {each for each in found if each[1] in tasks} <= by_tree <= set(found)
     return [kind for kind, _ in found]
 
 
@@ -221,3 +234,16 @@ def test_a_saved_answer_is_a_newer_version(offline):
     write(offline.project / "go", "")
     finish(reader)
     assert kinds(offline) == [STALE]
+
+
+def test_the_audit_of_one_tree_does_not_grow_with_the_ledger(tmp_path):
+    fill = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "big_ledger.py"))["fill"]
+    steps = []
+    for count in (100, 1000):
+        fill(str(tmp_path / str(count)), count, days=count)
+        with Ledger(str(tmp_path / str(count))) as ledger:
+            root, taken = runs.named(ledger, None), []
+            ledger._db.set_progress_handler(functools.partial(taken.append, 1), 100)
+            assert list(ledger_lines(ledger, root))
+        steps.append(len(taken))
+    assert steps[1] < 2 * steps[0] + 30

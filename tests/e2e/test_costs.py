@@ -7,7 +7,7 @@ import json
 import runpy
 import time
 from collections import Counter
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -20,10 +20,11 @@ from hypothesis import strategies as st
 from nestguard.cli.group import cli
 from nestguard.ledger import events, lifecycle, queries, runs, spend
 from nestguard.ledger.database import Ledger
+from nestguard.ledger.totals import Totals
 from nestguard.policy.outcomes import OK, Cause, Outcome, Refusal, UsageError, failed
 from nestguard.policy.runs import Kind, Run, State
 from nestguard.policy.usage import Usage
-from nestguard.reports import costs, periods
+from nestguard.reports import costs, periods, trends
 
 fill = runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "big_ledger.py"))["fill"]
 TOKYO = ZoneInfo("Asia/Tokyo")
@@ -138,11 +139,11 @@ def test_two_groupings_are_two_columns(ledger):
         record(ledger, label, Usage(10**6), at=datetime(2026, 3, day, 12).timestamp())
     keys = [["a", "2026-W10"], ["a", "2026-W11"], ["b", "2026-W11"]]
     args = ("costs", "--by", "job", "--by", "week")
-    for rows in (
-        [line.split() for line in shown(*args).splitlines()],
-        list(csv.reader(io.StringIO(shown(*args, "--csv")))),
-    ):
-        assert [row[:2] for row in rows[:4]] == [["job", "week"], *keys]
+    rows = list(csv.reader(io.StringIO(shown(*args, "--csv"))))
+    assert [row[:2] for row in rows] == [["job", "week"], *keys]
+    table = shown("costs", "--by", "week", "--by", "job").partition("All labels.\n")[2]
+    rows = [line.split() for line in table.splitlines()]
+    assert [[job, week] for week, job, *_ in rows[:4]] == [["job", "week"], *keys]
     assert [[row["job"], row["week"]] for row in json.loads(shown(*args, "--json"))["rows"]] == keys
 
 
@@ -305,3 +306,69 @@ def test_an_empty_ledger_says_how_to_begin(offline, command):
     done = offline.nestguard(command, "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.stdout[0] in "{[n" and "nestguard.reports.terminal" in done.stderr
     assert " rich" not in done.stderr
+
+
+def test_costs_states_its_period_and_filter(ledger):
+    assert shown("costs").startswith("Period: all time (")
+    record(ledger, "a", Usage(10_000), at=datetime(2026, 3, 2, 9, tzinfo=TOKYO).timestamp())
+    assert "all time, 2026-03-02 00:00 to now (UTC). All" in shown("costs", "--timezone", "utc")
+    asked = ["costs", "--since", "2026-03", "--until", "2026-03", "--timezone", "Asia/Tokyo"]
+    stated = "Period: 2026-03-01 00:00 to 2026-04-01 00:00 (Asia/Tokyo). Only the label"
+    assert all(shown(*asked, "--label", label).startswith(stated) for label in ("a", "nobody"))
+    assert json.loads(shown(*asked, "--json"))["period"] == {
+        "since": "2026-02-28T15:00:00.000+00:00",
+        "until": "2026-03-31T15:00:00.000+00:00",
+        "timezone": "Asia/Tokyo",
+    }
+    for far in ("--since=999999999w", "--until=999999999w", "--until=9998-12"):
+        assert "Period: " in shown("costs", "--by", "job", "--by", "month", far)
+
+
+def test_the_job_that_grew_most_is_first_and_each_change_has_its_reason(ledger):
+    days = {"dearer": (20, 9, 2), "busier": (9, 3, 2), "new": (1,), "gone": (9,), "same": (9, 2)}
+    for job, ages in days.items():
+        for age in ages:
+            cost = {("dearer", 2): 4, ("new", 1): 9}.get((job, age), 1) * 10**6
+            record(ledger, job, Usage(cost), at=time.time() - age * 86_400, exact=job != "busier")
+    skipped = Run("f" * 12, Kind.CLAUDE, "same", 1, time.time() - 60, "/", state=State.ENDED)
+    runs.insert(ledger, skipped._replace(verdict=OK))
+    lines = shown("costs", "--by", "job", "--by", "week").splitlines()[3:8]
+    assert [" ".join(line.split()) for line in lines] == [
+        "dearer $1.00 $4.00 +$3.00 +300% 1 → 1 $4.00 +300% per run",
+        "busier at least $1.00 at least $2.00 about +$1.00 +100% 1 → 2 at least $1.00 more runs",
+        "new $0.00 $9.00 +$9.00 - 0 → 1 $9.00 new",
+        "same $1.00 $1.00 - +0% 1 → 1 $1.00",
+        "gone $1.00 $0.00 -$1.00 -100% 1 → 0 - did not run",
+    ]
+
+
+@pytest.mark.parametrize("until", ["2026-03-09 07:30", "2025-11-03 06:30", "2026-01-01 07:30"])
+def test_a_steady_job_does_not_change_with_the_clocks_or_in_a_new_week(ledger, until):
+    zone, end = ZoneInfo("America/New_York"), datetime.fromisoformat(until)
+    for age in range(20):
+        at = (end - timedelta(age)).replace(hour=7, minute=0, tzinfo=zone)
+        record(ledger, "daily", Usage(10**6), at=at.timestamp())
+    moment = end.replace(tzinfo=zone).timestamp()
+    (job,) = trends.compare(ledger, "week", moment, None, zone).jobs
+    assert job.previous == job.latest == (7, 7 * 10**6, True)
+
+
+@settings(max_examples=25)
+@given(
+    unit=st.sampled_from(sorted(trends.DAYS)),
+    days_back=st.lists(st.floats(-1, 370), min_size=2, max_size=2),
+    zone=st.sampled_from(ZONES).map(periods.parse_zone),
+)
+def test_a_trend_adds_up_to_the_plain_total(year, unit, days_back, zone):
+    ledger, period = year[0], tuple(sorted(time.time() - days * 86_400 for days in days_back))
+    compared = trends.compare(ledger, unit, period[1], None, zone)
+    for part in ("previous", "latest"):
+        plain = costs.gather(ledger, "key", getattr(compared, part)).total.cost
+        assert sum(getattr(job, part).cost for job in compared.jobs) == plain
+    history, plain = (
+        trends.history(ledger, unit, period, None, zone),
+        costs.gather(ledger, unit, period, None, zone),
+    )
+    assert Totals.of(history.total.values()) == plain.total
+    for name, jobs in history.columns.items():
+        assert Totals.of(jobs.values()) == plain.rows.get(name, Totals())

@@ -149,7 +149,7 @@ def test_the_job_list_keeps_names_whole_on_a_narrow_terminal(offline):
 
 
 def test_japanese_lines_up_in_a_pipe(world):
-    table = world.nestguard("costs", env={"COLUMNS": "20"}).stdout.splitlines()[:4]
+    table = world.nestguard("costs", env={"COLUMNS": "20"}).stdout.splitlines()[1:5]
     assert len({cell_len(line) for line in table}) == 1
 
 
