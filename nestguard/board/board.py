@@ -1,7 +1,5 @@
 """The task board: tasks that agents claim and move, and the notes that they leave each other."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -1,7 +1,5 @@
 """Who calls the board, and which board is meant when none is named."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """What the end of a `claude` process means. Neither its exit code nor its subtype says."""
 
-from __future__ import annotations
-
 import re
 
 from nestguard.claude.login import LOGIN_HINT

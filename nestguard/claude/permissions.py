@@ -4,8 +4,6 @@ Managed rules switch off every other rule, the owner's deny rules included, so t
 The settings files give a first guess. What the running CLI reports decides.
 """
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """Finding the `claude` program, and recognising it among processes."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Sequence

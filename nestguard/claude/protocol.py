@@ -1,7 +1,5 @@
 """The lines that go to and come from `claude` in stream-json."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Mapping

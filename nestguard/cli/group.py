@@ -1,7 +1,5 @@
 """The click group. A command's module loads only when it is used."""
 
-from __future__ import annotations
-
 import importlib
 
 import click

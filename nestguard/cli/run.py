@@ -1,7 +1,5 @@
 """`run`, `exec` and `map`, as click reads them."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence

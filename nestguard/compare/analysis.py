@@ -3,8 +3,6 @@
 Importing this without SciPy says how to install it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean

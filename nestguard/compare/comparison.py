@@ -1,7 +1,5 @@
 """A suite and its saved trials: what is done, and doing the rest as one tree under its budget."""
 
-from __future__ import annotations
-
 import glob
 import os
 import random

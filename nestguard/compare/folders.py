@@ -1,7 +1,5 @@
 """Copies of a task's folder, without what a run must not see."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

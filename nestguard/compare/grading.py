@@ -1,7 +1,5 @@
 """Grading a saved trial: scripted checks, and a model's votes on a rubric."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """An analysis as tables and sentences."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from nestguard.compare.analysis import MEASURES, NAMES, Json

@@ -1,7 +1,5 @@
 """Reading results, as nestguard, other tools and people write them."""
 
-from __future__ import annotations
-
 import contextlib
 import unicodedata
 from collections.abc import Iterable, Mapping

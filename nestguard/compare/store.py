@@ -3,8 +3,6 @@
 `results.jsonl` is made from those records, so a torn line there loses nothing.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """Every key of a suite file, and reading one."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Running one variant on one task, and measuring all levels of it."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import shutil

@@ -1,7 +1,5 @@
 """Where an item in a shell line stops being data, however well it is quoted for that shell."""
 
-from __future__ import annotations
-
 import enum
 import functools
 import posixpath

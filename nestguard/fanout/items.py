@@ -1,7 +1,5 @@
 """The items of a map: from a list, or from a file of lines, CSV, JSON Lines or a JSON array."""
 
-from __future__ import annotations
-
 import csv
 import difflib
 import itertools

@@ -1,7 +1,5 @@
 """A map: one run for each item, as threads over the engine, in one tree with one budget."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import threading

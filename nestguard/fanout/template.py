@@ -1,7 +1,5 @@
 """Putting an item into a prompt, a command or a path. The item always stays data."""
 
-from __future__ import annotations
-
 import re
 import shlex
 import unicodedata

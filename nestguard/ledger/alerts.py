@@ -1,7 +1,5 @@
 """Which failures the owner has heard of, so that a repeating one does not flood."""
 
-from __future__ import annotations
-
 import time
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Opening the ledger, and its one locking rule: every write is `BEGIN IMMEDIATE`."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """The transactions that take a run from waiting to running to ended."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import time

@@ -3,8 +3,6 @@
 `schema/vN/` holds the step from version N-1 to N. A released step is never edited.
 """
 
-from __future__ import annotations
-
 import contextlib
 import sqlite3
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Booking cost, and the daily and monthly caps on it."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator, Sequence

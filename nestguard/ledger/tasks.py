@@ -1,7 +1,5 @@
 """The board's storage: its tasks and notes. Triggers count dependencies and release claims."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Permissions only narrow: what a run may have, given its parent's."""
 
-from __future__ import annotations
-
 import fnmatch
 import functools
 import glob

@@ -1,7 +1,5 @@
 """Amounts, durations, counts, names and digests as text. Money is integer micro-dollars."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import unicodedata

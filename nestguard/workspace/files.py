@@ -4,8 +4,6 @@
 for a path counts. It only grows, so that a write costs the same in a large workspace.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import json

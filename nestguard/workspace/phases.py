@@ -1,7 +1,5 @@
 """Runs whose answers go to a workspace, so that the parent gets a status and a path."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Sequence
