@@ -60,10 +60,7 @@ class Channel:
         self.do(Do.SEND, protocol.request(ident, subtype, **fields))
 
     def deliver(self, event: Event) -> None:
-        reply = event.get("response")
-        if not isinstance(reply, dict):
-            return
+        reply = protocol.table(event.get("response"))
         if then := self._awaited.pop(str(reply.get("request_id")), None):
-            body = reply.get("response")
-            answer = body if isinstance(body, dict) else {}
+            answer = protocol.table(reply.get("response"))
             then(answer if reply.get("subtype") == "success" else None)

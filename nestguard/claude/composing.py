@@ -48,8 +48,7 @@ def message(parts: Sequence[Part]) -> Event:
     texts = blocks(parts)
     if len(texts) == 1:
         return user_message(texts[0])
-    content = [{"type": "text", "text": text} for text in texts]
-    return {"type": "user", "message": {"role": "user", "content": content}}
+    return user_message([{"type": "text", "text": text} for text in texts])
 
 
 def _mentions(own: str, data: Sequence[str]) -> Iterator[str]:

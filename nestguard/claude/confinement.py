@@ -3,16 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from nestguard.claude import reads
 from nestguard.claude.launch import Launch
+from nestguard.claude.protocol import Json
 from nestguard.policy import permissions, rules
 from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.rules import Rule
-
-Json = Mapping[str, Any]
 
 # Each writes elsewhere, starts a program outside the sandbox, or switches `objection` off.
 _FLAGS = ("--add-dir", "--bare", "--chrome", "--worktree")

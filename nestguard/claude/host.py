@@ -11,7 +11,7 @@ from typing import Any
 from nestguard.claude import permissions, protocol
 from nestguard.claude.channel import Channel, Do
 from nestguard.claude.launch import Launch, system_prompt
-from nestguard.claude.protocol import Answer, Event, Hook
+from nestguard.claude.protocol import Answer, Event, Hook, table
 from nestguard.claude.tools import SERVER
 from nestguard.policy.outcomes import Cause, Refusal, UsageError, failed, one_line
 
@@ -37,18 +37,14 @@ _REQUESTS = {
 _WIDENS = "could widen the run's permissions or limits, so nestguard refuses it"
 
 
-def _table(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}
-
-
 def greeting(start: bytes) -> dict[str, Any]:
     """What the first line asks for, if that is an `initialize` request."""
     event = protocol.decode(start.lstrip().partition(b"\n")[0]) or {}
-    request = _table(event.get("request")) if event.get("type") == "control_request" else {}
+    request = table(event.get("request")) if event.get("type") == "control_request" else {}
     if request.get("subtype") != "initialize":
         return {}
     fields = {name: value for name, value in request.items() if value is not None}
-    hooks = _table(fields.get("hooks"))
+    hooks = table(fields.get("hooks"))
     unknown = {name for name in fields.keys() - _FIELDS if fields[name]}
     for name in sorted(unknown | (hooks.keys() - _HOOKS)):
         raise Refusal(Cause.TOOLS, f"{name} in the initialize request {_WIDENS}; remove it")
@@ -110,15 +106,15 @@ class Host:
         }
         both["sdkMcpServers"] = [*theirs["sdkMcpServers"], *ours.get("sdkMcpServers", ())]
         configs = "sdkMcpServerConfigs"
-        both[configs] = {**_table(theirs.get(configs)), **ours.get(configs, {})}
+        both[configs] = {**table(theirs.get(configs)), **ours.get(configs, {})}
         if appended := theirs.get("appendSystemPrompt"):
             both["appendSystemPrompt"] = f"{system_prompt(launch)}\n\n{appended}".lstrip()
         return both
 
     def takes(self, event: Event) -> bool:
         """Passes on a control message of `claude`'s if it is for the host, and says whether."""
-        ident, request = str(event.get("request_id")), _table(event.get("request"))
-        reply, callback = _table(event.get("response")), str(request.get("callback_id"))
+        ident, request = str(event.get("request_id")), table(event.get("request"))
+        reply, callback = table(event.get("response")), str(request.get("callback_id"))
         if event["type"] == "control_response":
             if not (ident := str(reply.get("request_id"))).startswith(_PREFIX):
                 return False
@@ -150,7 +146,7 @@ class Host:
         for line in self._lines.feed(chunk):
             event = protocol.decode(line)
             if event and event["type"] == "control_response":
-                self._answer(_table(event.get("response")), launch)
+                self._answer(table(event.get("response")), launch)
             else:
                 self._backlog.append(line)
         if not chunk:
@@ -161,9 +157,9 @@ class Host:
     def _answer(self, reply: Event, launch: Launch) -> None:
         if (request := self._asked.pop(str(reply.get("request_id")), None)) is None:
             return
-        call = _table(request.get("input"))
+        call = table(request.get("input"))
         if call.get("hook_event_name") == Hook.BEFORE_TOOL and "response" in reply:
-            reply = {**reply, "response": _narrowed(_table(reply["response"]), call, launch)}
+            reply = {**reply, "response": _narrowed(table(reply["response"]), call, launch)}
         self._channel.do(Do.SEND, {"type": "control_response", "response": reply})
 
     def take_prompts(self, hello: Answer, launch: Launch) -> list[Event]:
@@ -214,9 +210,9 @@ class Host:
 
 def _narrowed(answer: Event, call: Event, launch: Launch) -> Event:
     """A PreToolUse hook's "allow" would beat the tool list, so the list decides instead."""
-    output = dict(_table(answer.get("hookSpecificOutput")))
+    output = dict(table(answer.get("hookSpecificOutput")))
     if "updatedInput" in output:
-        rewritten = {**call, "tool_input": _table(output["updatedInput"])}
+        rewritten = {**call, "tool_input": table(output["updatedInput"])}
         if reason := permissions.objection(rewritten, launch):
             return protocol.denial(reason)
     if output.get("permissionDecision") == "allow":

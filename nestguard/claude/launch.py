@@ -102,9 +102,9 @@ class Launch(NamedTuple):
         return [tool for tool, is_offered in offers.items() if is_offered]
 
     @property
-    def own_rules(self) -> list[str]:
-        """What the run may do besides its list."""
-        return [*([STATUS_RULE] if "Bash" in self.tools else []), *self.own_tools]
+    def all_allowed(self) -> list[str]:
+        """Its list, and what the run may do besides."""
+        return [*self.allow, *([STATUS_RULE] if "Bash" in self.tools else []), *self.own_tools]
 
     @property
     def implied_reads(self) -> list[str] | None:
@@ -116,8 +116,7 @@ class Launch(NamedTuple):
 
     @property
     def mcp_servers(self) -> list[str]:
-        named = {rule.split("__")[1] for rule in self.allow if rule.startswith("mcp__")}
-        return sorted(named - {SERVER})
+        return sorted(rules.servers(self.allow) - {SERVER})
 
     @property
     def lists_connector(self) -> bool:
@@ -157,7 +156,7 @@ class Launch(NamedTuple):
 
 
 def _ceiling_flags(launch: Launch) -> list[Flag]:
-    allow = rules.relative([*launch.allow, *launch.own_rules], launch.cwd)
+    allow = rules.relative(launch.all_allowed, launch.cwd)
     hidden = launch.hidden if launch.mcp_servers or launch.own_tools else ["mcp__*"]
     deny = rules.relative([*launch.deny, *hidden], launch.cwd)
     if launch.may_move:

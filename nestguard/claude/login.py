@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from nestguard.claude.launch import Launch
 from nestguard.claude.permissions import TRUE_WORDS
+from nestguard.claude.protocol import table
 from nestguard.claude.usage_limits import DEFAULT_MODEL
 from nestguard.policy.units import digest
 
@@ -78,8 +79,7 @@ def choice(launch: Launch, env: Mapping[str, str]) -> Choice:
     settings: dict[str, Any] = {}
     for _, source in launch.sources:
         settings.update(source)
-        if isinstance(source.get("env"), dict):
-            env = {**env, **source["env"]}
+        env = {**env, **table(source.get("env"))}
     has_key = settings.get("apiKeyHelper") or any(env.get(name) for name in KEYS)
     is_cloud = any(str(env.get(name)).lower() in TRUE_WORDS for name in _CLOUD_SWITCHES)
     model = launch.model.model

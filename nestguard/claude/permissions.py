@@ -14,12 +14,11 @@ from typing import Any
 from nestguard.claude import confinement, reads, settings_file
 from nestguard.claude.arguments import CommandLine
 from nestguard.claude.launch import Launch
+from nestguard.claude.protocol import Json, table
 from nestguard.policy import rules, shell, suggestions
 from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.permissions import UNGUARDABLE, call_allowed, matching_rule, moved
 from nestguard.policy.runs import Permissions
-
-Json = Mapping[str, Any]
 
 _CARRIED = ("apiKeyHelper", "awsAuthRefresh", "awsCredentialExport", "env", "hooks", "model")
 TRUE_WORDS = ("1", "on", "true", "yes")
@@ -79,8 +78,8 @@ def _adding(launch: Launch, kind: str, found: Sequence[str], root: str) -> Launc
 def with_owner_rules(launch: Launch, env: Mapping[str, str]) -> Launch:
     """The launch with what it must take over from the owner's settings files."""
     sources = list(read_settings(launch.cwd, launch.line, env))
-    tables = [env, *(each["env"] for _, each in sources if isinstance(each.get("env"), dict))]
-    is_simple = any(str(table.get("CLAUDE_CODE_SIMPLE")).lower() in TRUE_WORDS for table in tables)
+    envs = [env, *(table(each.get("env")) for _, each in sources)]
+    is_simple = any(str(each.get("CLAUDE_CODE_SIMPLE")).lower() in TRUE_WORDS for each in envs)
     launch = launch._replace(
         home=env["HOME"],
         user_folder=user_folder(env),
@@ -96,9 +95,8 @@ def with_owner_rules(launch: Launch, env: Mapping[str, str]) -> Launch:
     if launch.mcp_servers and "Agent" in launch.tools:
         launch = launch._replace(agent_servers=_agent_servers(launch))
     for root, settings in launch.sources:
-        permissions = settings.get("permissions")
-        for kind in ("deny", "ask") if isinstance(permissions, dict) else ():
-            launch = _adding(launch, kind, texts(settings["permissions"].get(kind)), root)
+        for kind in ("deny", "ask"):
+            launch = _adding(launch, kind, texts(settings.get("permissions", {}).get(kind)), root)
     if launch.domains is not None:
         launch = _adding(launch, "deny", confinement.program_rules(launch), launch.cwd)
     return launch
@@ -151,8 +149,7 @@ def amended(launch: Launch, state: Json | None) -> Launch:
             (rule,) = rules.anchored([rule], launch.cwd, launch.home, root)
             tool = rules.Rule.of(rule).tool
             usable = tool in launch.tools or (tool.startswith("mcp__") and launch.mcp_servers)
-            listed = [*launch.allow, *launch.own_rules, *launch.implied]
-            if usable and not rules.within(rule, listed):
+            if usable and not rules.within(rule, [*launch.all_allowed, *launch.implied]):
                 raise Refusal(
                     Cause.TOOLS,
                     f"{source} allows {rule}, which cannot be switched off; "
@@ -189,18 +186,17 @@ def left_out_by_list(launch: Launch, env: Mapping[str, str]) -> str | None:
     denied, mode = list(launch.deny), None
     names = launch.line.last("--setting-sources")
     for _, settings in read_settings(launch.cwd, launch.line, env, names):
-        if isinstance(table := settings.get("permissions"), dict):
-            allowed += texts(table.get("allow"))
-            denied += texts(table.get("deny")) + texts(table.get("ask"))
-            mode = table.get("defaultMode", mode)
+        granted = settings.get("permissions", {})
+        allowed += texts(granted.get("allow"))
+        denied += texts(granted.get("deny")) + texts(granted.get("ask"))
+        mode = granted.get("defaultMode", mode)
     if mode == "acceptEdits" and not launch.line.has("--permission-mode"):
         allowed += ["Edit", "Write"]
     tools = set(rules.offered(allowed)) & _NEED_APPROVAL
     if launch.line.has("--tools"):
         tools.clear()  # That hides the others from a plain `claude` too.
     if not launch.line.has("--strict-mcp-config") or launch.line.has("--mcp-config"):
-        servers = {rule.split("__")[1] for rule in allowed if rule.startswith("mcp__")}
-        tools |= {f"mcp__{name}" for name in servers - {"*", *launch.mcp_servers}}
+        tools |= {f"mcp__{name}" for name in rules.servers(allowed) - {"*", *launch.mcp_servers}}
     missing = sorted(t for t in tools - {*launch.tools} if not matching_rule(t, {}, denied))
     if not missing:
         return None
@@ -248,7 +244,7 @@ def worktree_of_subagent(call: Json) -> str | None:
     return own[0] if own and call.get("agent_id") else None
 
 
-def objection(call: Mapping[str, Any], launch: Launch) -> str | None:
+def objection(call: Json, launch: Launch) -> str | None:
     """Why a call that Claude Code would let through is outside the tool list, if it is.
 
     `call` is a PreToolUse hook's input.
@@ -266,7 +262,7 @@ def objection(call: Mapping[str, Any], launch: Launch) -> str | None:
         return reason
     if tool == "Read" and (reason := _read_objection(call, launch, launch.implied_reads)):
         return reason
-    if tool.startswith("mcp__") and not rules.within(tool, [*launch.allow, *launch.own_rules]):
+    if tool.startswith("mcp__") and not rules.within(tool, launch.all_allowed):
         return "This call is outside the run's tool list."  # Its server came too late to hide.
     mode = call.get("permission_mode", launch.mode)
     # An agent file can set a mode that approves calls by itself.
@@ -274,14 +270,13 @@ def objection(call: Mapping[str, Any], launch: Launch) -> str | None:
         return None
     for key in arguments.keys() & {"file_path", "notebook_path"}:
         arguments[key] = os.path.realpath(os.path.join(launch.cwd, str(arguments[key])))
-    if call_allowed(tool, arguments, [*launch.allow, *launch.own_rules]):
+    if call_allowed(tool, arguments, launch.all_allowed):
         return None
     return "This call is outside the run's tool list."
 
 
 def _read_objection(call: Json, launch: Launch, scope: Sequence[str] | None) -> str | None:
-    allowed = [*launch.allow, *launch.own_rules]
-    if scope is None or reads.first_outside(call, scope, allowed, launch.cwd) is None:
+    if scope is None or reads.stays_within(call, scope, launch.all_allowed, launch.cwd):
         return None
     readable = ", ".join(rules.relative(scope, launch.cwd)) or "saved outputs"
     return (

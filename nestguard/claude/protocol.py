@@ -10,6 +10,7 @@ from nestguard.policy.outcomes import Cause, RunError, UsageError, failed
 from nestguard.policy.units import MAX_SECONDS, MAX_USD, to_micro
 from nestguard.policy.usage import Usage
 
+Json = Mapping[str, Any]
 Event = dict[str, Any]
 # The answer to a control request. None stands for one that this CLI does not support.
 Answer = dict[str, Any] | None
@@ -55,6 +56,11 @@ class LineBuffer:
         return ended
 
 
+def table(value: object) -> dict[str, Any]:
+    """A field that should be an object. Anything else counts as an empty one."""
+    return value if isinstance(value, dict) else {}
+
+
 def decode(line: bytes) -> Event | None:
     """None for a line that is not an event."""
     try:
@@ -64,7 +70,7 @@ def decode(line: bytes) -> Event | None:
     return event if isinstance(event, dict) and isinstance(event.get("type"), str) else None
 
 
-def encode(message: Mapping[str, Any]) -> bytes:
+def encode(message: Json) -> bytes:
     return json.dumps(message, separators=(",", ":")).encode() + b"\n"
 
 
@@ -82,7 +88,7 @@ def starts_tool_call(delta: bytes) -> bool:
     return b'"content_block":{"type":"tool_use"' in delta and b'"StructuredOutput"' not in delta
 
 
-def user_message(prompt: str) -> Event:
+def user_message(prompt: str | list[Json]) -> Event:
     return {"type": "user", "message": {"role": "user", "content": prompt}}
 
 
@@ -110,7 +116,7 @@ def request(ident: str, subtype: str, **fields: object) -> Event:
     return {"type": "control_request", "request_id": ident, "request": body}
 
 
-def response(ident: str, body: Mapping[str, Any]) -> Event:
+def response(ident: str, body: Json) -> Event:
     reply = {"subtype": "success", "request_id": ident, "response": body}
     return {"type": "control_response", "response": reply}
 
@@ -125,7 +131,7 @@ def hooks() -> dict[str, Any]:
     return {name: [{"hookCallbackIds": [name], "timeout": MAX_SECONDS}] for name in Hook}
 
 
-def gave_structured_output(call: Mapping[str, Any]) -> bool:
+def gave_structured_output(call: Json) -> bool:
     """No request follows such a batch of tool calls, unless the output was rejected."""
     return any(each.get("tool_name") == "StructuredOutput" for each in call.get("tool_calls") or ())
 
@@ -135,7 +141,7 @@ def denial(reason: str) -> dict[str, Any]:
     return {"hookSpecificOutput": {"hookEventName": Hook.BEFORE_TOOL, **decision}}
 
 
-def updated_input(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def updated_input(arguments: Json) -> dict[str, Any]:
     """Changes a call's arguments, and leaves the decision on it to the rules."""
     return {"hookSpecificOutput": {"hookEventName": Hook.BEFORE_TOOL, "updatedInput": arguments}}
 
@@ -159,7 +165,7 @@ def totals(by_model: object, total_usd: object) -> dict[str, Usage] | None:
             to_micro(_amount(entry.get("costUSD"), MAX_USD) or 0),
             *(int(_amount(entry.get(name), 1e15) or 0) for name in _USAGE_FIELDS),
         )
-        for model, entry in (by_model.items() if isinstance(by_model, dict) else ())
+        for model, entry in table(by_model).items()
         if isinstance(entry, dict)
     }
     unbooked = to_micro(dollars) - sum(each.cost for each in usage.values())
@@ -175,13 +181,10 @@ def usage_totals(answer: Answer) -> dict[str, Usage] | None:
 
 def unpriced_models(by_model: object) -> list[str]:
     """Claude Code prices a model that it does not know like its default one."""
-    entries = by_model.items() if isinstance(by_model, dict) else ()
-    return [
-        m for m, entry in entries if isinstance(entry, dict) and entry.get("costBasis") == "unknown"
-    ]
+    return [m for m, entry in table(by_model).items() if table(entry).get("costBasis") == "unknown"]
 
 
-def cost_floor(answer: Mapping[str, Any] | None) -> int | None:
+def cost_floor(answer: Json | None) -> int | None:
     """The least that the rounded figure in `get_session_cost` can stand for."""
     found = re.search(_COST_TEXT, str((answer or {}).get("text")))
     return found and max(0, to_micro(float(found[1]) - 0.5 / 10 ** len(found[2])))

@@ -5,10 +5,10 @@ A scope is a list of Read rules on real paths, or None where reads are not narro
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from nestguard.claude import reading_commands
+from nestguard.claude.protocol import Json
 from nestguard.policy import rules
 from nestguard.policy.rules import Rule
 from nestguard.policy.suggestions import path_of
@@ -42,19 +42,15 @@ def covers_folder(readable: Sequence[str] | None, folder: str) -> bool:
     return rules.within(rules.path_rule("Read", folder, "**"), readable)
 
 
-def first_outside(
-    call: Mapping[str, Any], readable: Sequence[str], allowed: Sequence[str], folder: str
-) -> Rule | None:
-    """What a call would read beyond `readable`. `call` is a PreToolUse hook's input."""
+def stays_within(call: Json, readable: Sequence[str], allowed: Sequence[str], folder: str) -> bool:
+    """Whether a call reads nothing beyond `readable`. `call` is a PreToolUse hook's input."""
     # Claude Code saves long outputs in folders that are named after the session.
     saved = f"/{call.get('session_id')}/"
-    for read in _reads(call, allowed, folder):
-        if not (rules.within(read, readable) or saved in str(read.spec)):
-            return read
-    return None
+    reads = _reads(call, allowed, folder)
+    return all(rules.within(read, readable) or saved in str(read.spec) for read in reads)
 
 
-def _reads(call: Mapping[str, Any], allowed: Sequence[str], folder: str) -> Iterator[Rule]:
+def _reads(call: Json, allowed: Sequence[str], folder: str) -> Iterator[Rule]:
     tool, given = str(call.get("tool_name")), call.get("tool_input") or {}
     cwd = str(call.get("cwd") or folder)
     if tool == "Bash":
@@ -74,7 +70,7 @@ def _reads(call: Mapping[str, Any], allowed: Sequence[str], folder: str) -> Iter
         yield from (_whole(path) for path in paths if tool == "Read" or os.path.exists(path))
 
 
-def _named_file(tool: str, given: Mapping[str, Any], cwd: str) -> str | None:
+def _named_file(tool: str, given: Json, cwd: str) -> str | None:
     if tool == "LSP":
         return str(given.get("filePath") or cwd)
     if path_of(tool, given, cwd) is None:

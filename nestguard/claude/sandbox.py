@@ -4,12 +4,11 @@ import fnmatch
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nestguard.claude.launch import Launch
+from nestguard.claude.protocol import Json
 from nestguard.policy.outcomes import Cause, Refusal
-
-Json = Mapping[str, Any]
 
 HINT = (
     "in Claude Code's sandbox, use the delegate tool; or, without --sandbox, the owner adds "

@@ -2,8 +2,9 @@
 
 import re
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from nestguard.claude.protocol import Json, table
 
 WINDOWS = {"five_hour": "five-hour", "seven_day": "weekly"}
 # The model of a run that names none.
@@ -40,14 +41,11 @@ def _time(value: object) -> float | None:
     return _number(value, below=1e11) or None
 
 
-def read_report(info: Mapping[str, Any]) -> UsageReport:
-    reported, windows = info.get("unifiedWindows"), []
+def read_report(info: Json) -> UsageReport:
+    reported, windows = table(info.get("unifiedWindows")), []
     for name in WINDOWS:
-        window = reported.get(name) if isinstance(reported, dict) else None
-        if (
-            isinstance(window, dict)
-            and (used := _number(window.get("utilization"), 100)) is not None
-        ):
+        window = table(reported.get(name))
+        if (used := _number(window.get("utilization"), 100)) is not None:
             windows.append((name, round(used * 100, 2), _time(window.get("resetsAt"))))
     is_rejected = info.get("status") == "rejected"
     return UsageReport(

@@ -254,6 +254,11 @@ def offered(rules: Iterable[str]) -> list[str]:
     return sorted(tool for tool in tools if not tool.startswith("mcp__"))
 
 
+def servers(rules: Iterable[str]) -> set[str]:
+    """The MCP servers that these rules name."""
+    return {rule.split("__")[1] for rule in rules if rule.startswith("mcp__")}
+
+
 def _wildcard_match(
     wide: Sequence[str], narrow: Sequence[str], star: str, same: Callable[[str, str], bool]
 ) -> bool:
