@@ -221,12 +221,7 @@ class Ledger:
                     return
 
     def rows(self, sql: str, parameters: Parameters = ()) -> list[sqlite3.Row]:
-        tries = self._tries()
-        while True:
-            next(tries)
-            with self._lock, self.reporting_errors():
-                if cursor := self._execute(sql, parameters):
-                    return cursor.fetchall()
+        return list(self.each(sql, parameters))
 
     def each(self, sql: str, parameters: Parameters = ()) -> Iterator[sqlite3.Row]:
         """For reports too large to hold. An open cursor makes a write on its connection fail, so

@@ -1,6 +1,5 @@
 """Waiting for a usage limit to reset: who does, and keeping that time out of all timeouts."""
 
-import json
 import time
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from nestguard.ledger.database import Ledger
 from nestguard.policy.runs import Kind, Run
 
 _WAITERS = "state != 'ended' AND waits_since IS NOT NULL"
+_CREDIT = "deadline = deadline + max(0, ? - max(waited_until, ?)), waited_until = ?"
 
 
 def is_wanted(settings: Settings, lineage: Sequence[Run]) -> bool:
@@ -45,15 +45,4 @@ def credit(ledger: Ledger) -> None:
         now = time.time()
         sql = f"SELECT * FROM runs WHERE {_WAITERS} ORDER BY waits_since"
         for row in ledger.rows(sql):
-            run = runs.decode(row)
-            ledger.rows(
-                """UPDATE runs
-                SET deadline = deadline + max(0, :now - max(waited_until, :since)),
-                    waited_until = :now
-                WHERE id IN (SELECT value FROM json_each(:ids))""",
-                {
-                    "now": now,
-                    "since": row["waits_since"],
-                    "ids": json.dumps([*run.ancestor_ids, run.id]),
-                },
-            )
+            runs.update_upwards(ledger, runs.decode(row), _CREDIT, now, row["waits_since"], now)
