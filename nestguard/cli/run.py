@@ -1,8 +1,7 @@
 """`run`, `exec` and `map`, as click reads them."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -202,20 +201,14 @@ class MapPrinter(Printer, Progress):
             text = f"== {result.item}: {result.outcome.upper()}{reason}\n{answer}"
         self._spent += to_micro(result.subtree_cost_usd)
         self._not_ok += not result.ok
-        with self._bar_hidden():
-            assert self.stdout is not None
-            self.stdout(text.encode(errors="replace"))
-
-    @contextlib.contextmanager
-    def _bar_hidden(self) -> Iterator[None]:
-        if self._bar is None:
-            yield
-            return
-        self._bar.stop()
-        yield
-        state = f"{format_usd(self._spent)} spent, {self._not_ok} not OK"
-        self._bar.update(self._task, advance=1, description=state)
-        self._bar.start()
+        if self._bar:
+            self._bar.stop()
+        assert self.stdout is not None
+        self.stdout(text.encode(errors="replace"))
+        if self._bar:
+            state = f"{format_usd(self._spent)} spent, {self._not_ok} not OK"
+            self._bar.update(self._task, advance=1, description=state)
+            self._bar.start()
 
     def finish(self, result: Result) -> int:
         if self._bar:

@@ -12,12 +12,13 @@ from nestguard.config import paths
 from nestguard.config.settings import Settings
 from nestguard.fanout.items import Item
 from nestguard.fanout.map_template import MapTemplate, Supply
-from nestguard.fanout.sizing import NOTHING, Size, size_of
 from nestguard.ledger import continuations, events, queries, runs
 from nestguard.ledger.database import Ledger
+from nestguard.ledger.reservations import Account
 from nestguard.policy import units
 from nestguard.policy.outcomes import OK, Cause, Outcome, Refusal, Verdict, partial, worst
 from nestguard.policy.runs import Action, Kind, Run, Work
+from nestguard.policy.units import format_usd
 from nestguard.supervisor import (
     Listener,
     Recheck,
@@ -47,6 +48,18 @@ class MapOptions(NamedTuple):
     resume: bool = False
 
 
+class Size(NamedTuple):
+    concurrency: int
+    statement: str
+    # What cannot fit.
+    warnings: list[str]
+    # Whether the items count against `max_runs`.
+    is_counted: bool = True
+
+
+NOTHING = Size(0, "no item is left to run", [])
+
+
 class Progress(Listener):
     """Hears of a map. Calls about items come one at a time."""
 
@@ -68,16 +81,14 @@ def run_map(
         return supervisor.supervise(group, stop, progress)
     try:
         work = _Map(request, supply, options, progress)
+        items = [item.values for item in work.template.items]
+        call = {"items": items, "options": options._asdict()}
+        given = work.template.with_prompt()._replace(map=call)
+        group = group._replace(work=_work_of(request, work.template, options), wrapped=given)
+        if own.dry_run:
+            return work.preview(group)
     except Refusal as refusal:
         return supervisor.supervise(group._replace(verdict=refusal.verdict), stop, progress)
-    items = {"items": [item.values for item in work.template.items], "options": options._asdict()}
-    given = work.template.with_prompt()._replace(map=items)
-    group = group._replace(work=_work_of(request, work.template, options), wrapped=given)
-    if own.dry_run:
-        try:
-            return work.preview(group)
-        except Refusal as refusal:
-            return supervisor.supervise(group._replace(verdict=refusal.verdict), stop, progress)
     return supervisor.supervise(group._replace(body=work.do, prepare=work.prepare), stop, progress)
 
 
@@ -223,16 +234,36 @@ class _Map:
         return deque(item for item in template.items if template.task_of(item) not in self._kept)
 
     def _size(
-        self,
-        ledger: Ledger,
-        settings: Settings,
-        group: Run,
-        count: int,
-        plan: dict[str, Any],
+        self, ledger: Ledger, settings: Settings, group: Run, count: int, plan: dict[str, Any]
     ) -> Size:
-        cap = units.to_micro(plan["cap_usd"])
-        size = size_of(ledger, settings, group, self._request.options, count, self._jobs, cap)
-        return size._replace(warnings=[*self._notices, *size.warnings])
+        """How many items run at a time, and whether they can all fit. `plan` is one item's."""
+        jobs, options = self._jobs, self._request.options
+        branch = runs.lineage(ledger, group)
+        slots = min(run.max_parallel for run in branch if run.max_parallel)
+        runs_left = min(run.max_runs - run.subtree_runs for run in branch if run.max_runs)
+        tightest = min(Account(ledger, branch, settings).limits(), key=lambda limit: limit.left)
+        free = tightest.left
+        cap = min([units.to_micro(plan["cap_usd"]), *(run.budget for run in branch if run.budget)])
+        concurrency, start = min(jobs or slots, slots, count), settings.limits.min_usd
+        # The default is there to end a runaway, and the owner's own list of items is not one.
+        is_stated = options.max_runs is not None or "max_runs" in settings.values["limits"]
+        is_counted = is_stated or bool(group.ancestor_ids)
+        warnings = list(self._notices)
+        if jobs and jobs > slots:
+            warnings.append(f"--jobs {jobs} is held to {slots} by max_parallel")
+        if is_counted and count > runs_left:
+            warnings.append(
+                f"{count} items cannot fit the {runs_left} runs that max_runs leaves; the rest "
+                "will be refused (raise --max-runs, or --resume later)"
+            )
+        if count * min(start, cap) > free:
+            warnings.append(
+                f"{count} items cannot fit the budget of {format_usd(free)} if a start costs "
+                f"{format_usd(start)} (raise {tightest.setting}, or --resume later)"
+            )
+        items = "1 item" if count == 1 else f"{count} items"
+        money = f"at most {format_usd(cap)} each, from {format_usd(free)}"
+        return Size(concurrency, f"{items}, {concurrency} at a time, {money}", warnings, is_counted)
 
     def _one(
         self, ledger: Ledger, group: Run, item: Item, size: Size, handle: StopHandle
