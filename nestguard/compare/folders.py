@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator
 
 from nestguard.compare.store import TREES_FILE
 from nestguard.policy.outcomes import UsageError
+from nestguard.policy.runs import BY_PRODUCTS
 
 MAX_FILES = 100_000
 MAX_BYTES = 2 * 10**9
 # These change when a folder is only looked at.
-_VOLATILE = {".git", "__pycache__", ".pytest_cache", ".DS_Store"}
+_VOLATILE = {".git", *BY_PRODUCTS}
 
 
 def _left_out(path: str, hidden: Collection[str]) -> bool:

@@ -1,10 +1,8 @@
 """Running one variant on one task, and measuring all levels of it."""
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from nestguard import supervisor
 from nestguard.claude.transcript import Transcript, blocks
@@ -17,7 +15,7 @@ from nestguard.config.settings import Settings, argv_of
 from nestguard.ledger import events, lifecycle, runs, spend
 from nestguard.ledger.database import Ledger
 from nestguard.policy import rules
-from nestguard.policy.outcomes import Cause, Outcome, Verdict, partial
+from nestguard.policy.outcomes import Cause, Outcome, RunError, Verdict, partial
 from nestguard.policy.permissions import STATUS_TOOL
 from nestguard.policy.runs import Kind, Run
 from nestguard.policy.usage import Meter, Usage
@@ -30,11 +28,8 @@ OUT_OF_BUDGET = partial(Cause.MONEY, "too little is left of the budget; raise --
 _MAIN_ARGUMENTS = ("command", "file_path", "notebook_path", "url", "skill")
 
 
-class Halt(Exception):
+class Halt(RunError):
     """The comparison cannot go on, and the step in hand has to be done again."""
-
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict = verdict
 
 
 def verdict_of(result: Result) -> Verdict:
@@ -162,21 +157,14 @@ def run_trial(
     )
 
 
-def _events(home: str, run: Run) -> Iterator[tuple[float, dict[str, Any]]]:
-    with open(paths.log_file(home, run.id), "rb") as log:
-        for line in log:
-            # A supervisor that was killed can leave half a line.
-            with contextlib.suppress(ValueError):
-                if (entry := json.loads(line))["kind"] == "claude":
-                    yield entry["at"], entry["data"]
-
-
 def _tool_calls(home: str, run: Run, folder: str) -> Iterator[tuple[float, list[str]]]:
     """The calls that were not denied, with their times."""
     transcript, calls = Transcript(Meter()), {}
-    for at, event in _events(home, run):
-        transcript.feed(event)
-        calls.update({b.get("id"): (at, b) for b in blocks(event) if b.get("type") == "tool_use"})
+    for at, kind, event in supervisor.LogReader(home, run.id).read():
+        if kind == "claude":
+            transcript.feed(event)
+            uses = (block for block in blocks(event) if block.get("type") == "tool_use")
+            calls.update({block.get("id"): (at, block) for block in uses})
     for ident, (at, block) in calls.items():
         if str(ident) not in transcript.calls.denied and block.get("name") != STATUS_TOOL:
             given = block["input"] if isinstance(block.get("input"), dict) else {}
