@@ -8,19 +8,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Self
 
-from nestguard.board import caller as board_caller
-from nestguard.board.caller import BOARD_VARIABLE, OWNER, Caller
 from nestguard.ledger import events, tasks
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.tasks import EVERYONE, Note, Task, TaskState
 from nestguard.policy.argument_types import checked
 from nestguard.policy.outcomes import UsageError, one_line
+from nestguard.policy.runs import RUN_ID
 
 DEFAULT_ATTEMPTS = 3
 MAX_NAME_CHARS = 200
 MAX_BOARD_CHARS = 4096
 MAX_TEXT_CHARS = 10_000
 MAX_ATTEMPTS = 1000
+BOARD_VARIABLE = "NESTGUARD_BOARD"
+# Anyone outside a run who gives no name.
+OWNER = "owner"
+_PROJECT_MARKS = ("nestguard.toml", ".git")
 
 
 class MoveResult(StrEnum):
@@ -40,6 +43,18 @@ class Move(NamedTuple):
         return self.result in (MoveResult.MOVED, MoveResult.ALREADY)
 
 
+class Caller(NamedTuple):
+    # Tells apart the runs of one label, which share a `name`.
+    id: str
+    name: str
+    run: str | None = None
+    # The ids of the runs above `run`.
+    ancestor_ids: tuple[str, ...] = ()
+    created: float = 0
+    # Where its tree started.
+    folder: str = "."
+
+
 class Board:
     """One board in the ledger. Threads may share it; each process opens its own."""
 
@@ -53,7 +68,7 @@ class Board:
             # For a named board too, so that what this imports is not loaded under the lock.
             caller = self._caller()
             if name is None:
-                project = board_caller.project_of(caller.folder)
+                project = _project_of(caller.folder)
                 self.name = project.encode(errors="backslashreplace").decode()
             else:
                 self.name = _checked_name(name, "a board's name", MAX_BOARD_CHARS)
@@ -177,7 +192,16 @@ class Board:
         return [*tasks.on_board(self._ledger, self.name, wanted)]
 
     def _caller(self) -> Caller:
-        return board_caller.identify(self._ledger, self._agent)
+        # Importing the supervisor would add half to the time of a call from outside any run.
+        if RUN_ID in os.environ or tasks.any_run_is_live(self._ledger):
+            from nestguard import supervisor
+
+            if above := supervisor.ancestors(self._ledger):
+                run = above[-1]
+                name, folder = self._agent or run.label, above[0].cwd
+                ident = f"{name}/{run.id}"
+                return Caller(ident, name, run.id, run.ancestor_ids, run.created, folder)
+        return Caller(self._agent or OWNER, self._agent or OWNER)
 
     @contextlib.contextmanager
     def _acting(self) -> Iterator[Caller]:
@@ -214,7 +238,7 @@ class Board:
 
     def _conflict(self, caller: Caller, task: Task, old: TaskState, new: TaskState) -> str | None:
         is_held = task.state is TaskState.CLAIMED
-        if is_held and not board_caller.may_take_over(self._ledger, caller, task):
+        if is_held and not _may_take_over(self._ledger, caller, task):
             return f"is {standing(task)}, not by {caller.id}; leave it"
         if task.state is new:
             return None
@@ -253,6 +277,27 @@ def standing(task: Task) -> str:
         more = " and more" if len(task.waits_for) > 5 else ""
         return f"blocked by {', '.join(task.waits_for[:5])}{more}"
     return f"claimed by {task.agent}" if task.state is TaskState.CLAIMED else task.state
+
+
+def _may_take_over(ledger: Ledger, caller: Caller, task: Task) -> bool:
+    """A claim is its holder's, but the owner and the runs above and below it may act on it."""
+    if caller.id in (task.agent, OWNER) or task.agent == OWNER or task.run in caller.ancestor_ids:
+        return True
+    if task.run is None or caller.run in (None, task.run):
+        return False
+    from nestguard.ledger import runs
+
+    return caller.run in runs.get(ledger, task.run).ancestor_ids
+
+
+def _project_of(folder: str) -> str:
+    """The nearest folder with a configuration or a repository, else the folder itself."""
+    start = folder = os.path.realpath(folder)
+    while not any(os.path.exists(os.path.join(folder, mark)) for mark in _PROJECT_MARKS):
+        if folder == "/":
+            return start
+        folder = os.path.dirname(folder)
+    return folder
 
 
 def _names(given: str | Iterable[str]) -> list[str]:

@@ -1,16 +1,14 @@
 """`task` and `workspace`. Agents call `task claim` in loops, so it loads as little as it can."""
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import click
 
-from nestguard.board.board import DEFAULT_ATTEMPTS, Board, MoveResult, standing
-from nestguard.board.caller import BOARD_VARIABLE
+import nestguard
+from nestguard.board.board import BOARD_VARIABLE, DEFAULT_ATTEMPTS, Board, MoveResult, standing
 from nestguard.cli import diagnostics
 from nestguard.cli.common import encoding_option, json_option
 from nestguard.config.text import read_text
@@ -18,9 +16,6 @@ from nestguard.ledger.tasks import TaskState
 from nestguard.policy.outcomes import UsageError
 from nestguard.policy.units import to_micro
 from nestguard.reports import periods, terminal
-
-if TYPE_CHECKING:
-    from nestguard.workspace.files import Workspace
 
 CONFLICT, NO_SUCH_TASK, NOTHING_TO_CLAIM = 1, 2, 75
 MAX_ITEMS = 200_000
@@ -230,19 +225,13 @@ def workspace_command() -> None:
     """Read and write versioned files, so that no update is lost."""
 
 
-def _open(folder: str | None) -> Workspace:
-    from nestguard.workspace.files import Workspace
-
-    return Workspace(folder)
-
-
 @workspace_command.command("get")
 @click.argument("name")
 @_folder
 @json_option
 def get(name: str, folder: str | None, as_json: bool) -> None:
     """Print a file, and its version on stderr. NAME is e.g. draft/ch1."""
-    content, version = _open(folder).get(name)
+    content, version = nestguard.Workspace(folder).get(name)
     if as_json:
         terminal.print_json({"name": name, "version": version, "content": content})
     else:
@@ -275,7 +264,7 @@ def put(
 
     if content is not None and file != "-":
         raise click.UsageError("the text was given twice; keep TEXT or --file")
-    workspace = _open(folder)
+    workspace = nestguard.Workspace(folder)
     supervisor.require_readable(file, "--file")
     if content is None and not (content := read_text(file, encoding)):
         raise click.UsageError('the text is empty; pipe the text in, or give "" to empty the file')
@@ -287,7 +276,7 @@ def put(
 @json_option
 def list_files(folder: str | None, as_json: bool) -> None:
     """Show the manifest: each file's status, version and cost."""
-    entries = _open(folder).entries()
+    entries = nestguard.Workspace(folder).entries()
     if as_json:
         terminal.print_json([entry._asdict() for entry in entries])
     elif not entries:
