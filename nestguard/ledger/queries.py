@@ -35,6 +35,7 @@ def latest(
     tree: str | None = None,
     live: bool = False,
     roots: bool = False,
+    with_skipped: bool = True,
 ) -> list[Run]:
     equal = {"label": label, "level": level, "outcome": outcome, "tree": tree}
     conditions = [
@@ -45,6 +46,8 @@ def latest(
         conditions.append("state != 'ended'")
     if roots:
         conditions.append("parent IS NULL")
+    if not with_skipped:
+        conditions.append("(+outcome IS NOT 'ok' OR started IS NOT NULL)")
     # Without statistics, SQLite cannot tell which condition leaves the fewest rows.
     narrowest_first = {
         "runs_live": live,

@@ -72,7 +72,9 @@ def gather(
     spend = {by: costs.gather(ledger, by, period, label, zone, most) for by, most in limits.items()}
     tops: dict[str, Run] = {}
     for outcome in (None, *_BAD_OUTCOMES):
-        found = queries.latest(ledger, trees, period, label=label, outcome=outcome, roots=not label)
+        found = queries.latest(
+            ledger, trees, period, label=label, outcome=outcome, roots=not label, with_skipped=False
+        )
         for run in found:
             top = continuations.latest(ledger, queries.with_wrappers(ledger, run))
             tops[top.id] = top

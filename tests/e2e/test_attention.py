@@ -73,6 +73,14 @@ def test_repeats_are_one_entry_until_a_run_succeeds(offline):
     assert not items()
 
 
+def test_skipped_runs_crowd_out_no_tree(offline):
+    worked = record("a", days_ago=1)
+    record("a", started=None)
+    assert [top["id"] for top in json.loads(report("--json", "--trees", "1"))["trees"]] == [
+        worked.id
+    ]
+
+
 def test_other_work_without_a_label_makes_nothing_good(offline):
     record("unnamed", BROKEN, task="one")
     record("unnamed", task="two")
