@@ -69,9 +69,9 @@ class Workspace:
         self._threads = threading.RLock()
         self._processes = FileLock(os.path.join(self.folder, ".lock"), thread_local=False)
 
-    def get(self, name: str) -> tuple[str, int]:
+    def get(self, name: PathLike) -> tuple[str, int]:
         """A file's text and version. The ledger notes what the current run has read."""
-        checked("name", name, PathLike)
+        name = os.fspath(checked("name", name, PathLike))
         with Ledger() as ledger:
             above = supervisor.ancestors(ledger)
             with self.locked():
@@ -84,9 +84,9 @@ class Workspace:
                 events.add(ledger, above[-1].id if above else None, "workspace_read", **facts)
         return data.decode("utf-8", "surrogateescape"), entry.version
 
-    def put(self, name: str, text: str, *, if_version: int | None = None) -> int:
+    def put(self, name: PathLike, text: str, *, if_version: int | None = None) -> int:
         """Write a file whole and return its new version. Version 0 means "does not exist"."""
-        checked("name", name, PathLike)
+        name = os.fspath(checked("name", name, PathLike))
         checked("text", text, str)
         checked("if_version", if_version, int | None)
         with Ledger() as ledger:

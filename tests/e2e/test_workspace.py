@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import shlex
+from pathlib import Path
 
 import pytest
 from helpers import configure, ledger_events, ledger_runs, run, write
@@ -72,6 +73,11 @@ def test_a_write_based_on_an_old_version_is_refused(offline):
     assert workspace("put", "plan", "two", "--if-version", "2").stdout == "3\n"
     assert workspace("put", "plan").returncode == 2
     assert json.loads(workspace("get", "ws/plan.md", "--json").stdout)["content"] == "two"
+
+
+def test_a_file_may_be_named_by_a_path_object(offline):
+    assert Workspace("ws").put(Path("draft/a"), "x") == 1
+    assert Workspace("ws").get(Path("draft/a.md")) == ("x", 1)
 
 
 def test_the_ledger_notes_the_version_that_a_run_read(offline):
