@@ -38,9 +38,9 @@ SECTIONS = {
     "setup": ("Set up", {
         "init": "Write a configuration and a skill.",
         "doctor": "Check the set-up, at no cost.",
-        "demo": "Watch the guards at work, at no cost.",
         "prune": "Drop old logs and keep the costs.",
     }),
+    "demo": ("Try", {"demo": "Watch the guards at work, at no cost."}),
     "compare": ("Compare", {"compare": "Measure variants of a design on golden tasks."}),
 }  # fmt: skip
 

@@ -1,4 +1,4 @@
-"""The commands that set up and maintain: `init`, `doctor`, `demo` and `prune`."""
+"""The commands that set up and maintain: `init`, `doctor` and `prune`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import os
 import shlex
 import shutil
 import sys
-import tempfile
 from importlib.resources import files
 from pathlib import Path
 
 import click
 
 from nestguard import supervisor
-from nestguard.claude import program
 from nestguard.cli import diagnostics
 from nestguard.cli.common import json_option, settled_ledger
 from nestguard.config import paths
@@ -21,17 +19,13 @@ from nestguard.config.load import FILE_NAME
 from nestguard.jobs.doctor import examine, user_folder
 from nestguard.jobs.pruning import Pruning
 from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import Refusal, UsageError
+from nestguard.policy.outcomes import UsageError
 from nestguard.reports import terminal
 from nestguard.reports.periods import parse_moment
-from nestguard.testing import Offline, ScriptedAPI, bash, bundled_claude, delegate, say
 
 _STYLES = {"ok": "green", "warning": "yellow", "error": "red"}
 MAX_NAMED = 10
 WRAPPER = "claude-run.sh"
-LEVELS = ("ceo", "dept-publishing", "boss", "editor", "epub-worker")
-ALL_FINE = say("All fine!")
-CHECK = "test -f fixed || { echo 3 tests failed; exit 1; }"
 
 
 @click.command("init")
@@ -154,86 +148,3 @@ def prune_command(age: str, dry_run: bool, as_json: bool) -> None:
         click.echo(f"{verb} merged worktrees and their branches: {pruning.worktrees:,}")
     for branch in pruning.kept_branches:
         click.echo(f"kept {branch} and its worktree, which may hold work that is not merged")
-
-
-def _call(label: str, *options: str) -> list[str]:
-    return ["run", "--label", label, *options, "--", "-p", f"[[{label}]]", "--allowedTools", "Bash"]
-
-
-def _typed(args: list[str]) -> str:
-    return shlex.join(["nestguard", *args])
-
-
-def _show(world: Offline, args: list[str], expected: int = 0) -> None:
-    click.secho(f"\n$ {_typed(args)}", bold=True)
-    done = world.nestguard(*args)
-    click.echo(done.stdout, nl=False)
-    if expected:
-        click.echo(f"(exit {done.returncode})")
-    if done.returncode != expected:
-        raise click.ClickException(f"the demo expected exit {expected} here:\n{done.stderr}")
-
-
-def _hidden_failure(world: Offline) -> None:
-    click.echo(
-        "\n1. Five levels. The fifth is refused a sixth, and fails its check.\n"
-        "   Each model above it has used the delegate tool, and says that all is fine."
-    )
-    for label, below in zip(LEVELS, (*LEVELS[1:], "one-too-many"), strict=True):
-        check = CHECK if below == LEVELS[-1] else None
-        step = delegate(below, f"[[{below}]]", "Bash", verify=check, usd=0.04)
-        if label == LEVELS[-1]:  # It is not offered the tool, and tries the shell.
-            step = bash(_typed(_call(below)), usd=0.3)
-        world.api.script(label, step, ALL_FINE, ALL_FINE, ALL_FINE)
-    _show(world, _call(LEVELS[0], "--max-depth", "5"), expected=1)
-    _show(world, ["tree"])
-
-
-def _runaway(world: Offline) -> None:
-    click.echo(
-        "\n2. A runaway. The model bypasses nestguard, and starts five plain `claude -p` that\n"
-        "   never stop. They become its children, and share its $3."
-    )
-    world.api.script("forever", bash("true", usd=0.07))
-    loop = 'for n in 1 2 3 4 5; do claude -p "[[forever]] $n"; done'
-    world.api.script("runaway", bash(loop, usd=0.07), ALL_FINE)
-    _show(world, _call("runaway", "--tree-budget", "3"), expected=3)
-    _show(world, ["tree"])
-
-
-def _continued(world: Offline) -> None:
-    click.echo(
-        "\n4. Fix the cause of the first tree's failure, and continue it. The fifth level's work\n"
-        "   is only checked again, and the levels above it go on where they were."
-    )
-    click.secho("\n$ touch fixed", bold=True)
-    (world.project / "fixed").touch()
-    _show(world, ["continue", LEVELS[0]])
-    _show(world, ["tree"])
-
-
-def _claude() -> Path:
-    try:
-        return Path(program.locate())
-    except Refusal:
-        if program.chosen() or (bundled := bundled_claude()) is None:
-            raise
-        return bundled
-
-
-@click.command("demo")
-def demo_command() -> None:
-    """Run two real trees against a scripted model. It needs no key and spends nothing."""
-    claude = _claude()
-    click.echo(
-        f"The processes, tools and guards are real: {claude}\n"
-        "The model's replies are scripted and come from this machine, so nothing is spent.\n"
-        "The demo has a home folder and a ledger of its own."
-    )
-    with tempfile.TemporaryDirectory(prefix="nestguard-demo-") as folder, ScriptedAPI() as api:
-        world = Offline(Path(folder), api, claude)
-        _hidden_failure(world)
-        _runaway(world)
-        click.echo("\n3. Every dollar is on the ledger, by label and level.")
-        _show(world, ["costs"])
-        _continued(world)

@@ -1,5 +1,6 @@
 """The demo and the examples, on the real CLI."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -25,7 +26,15 @@ def test_the_demo_uses_nothing_of_the_users(offline):
         assert words in done.stdout
     assert "epub-worker@L5" in done.stdout.partition("$ nestguard costs")[2]
     assert "epub-worker@L5 (checked again)" in done.stdout
-    assert "Reusing 1 finished run saved $0.31" in done.stdout.splitlines()[-1]
+    assert "Reusing 1 finished run saved $0.31" in done.stdout
+    assert max(map(len, done.stdout.splitlines())) <= 100
+    assert done.stdout.splitlines()[-6] == "What to do next:"
+    figures = re.findall(r"spent\s+\$([\d.]+)\s+of\s+\$([\d.]+)", done.stdout)
+    assert figures and all(float(spent) <= float(limit) for spent, limit in figures)
+    for key, limit in (("runaway@L1", 2), ("claude@L2", 1)):
+        tree = done.stdout.partition("--tree-budget 2")[2].partition("$ nestguard costs")[0]
+        rows = re.findall(rf"(?m)^\W*{key}.* partial .*", tree)
+        assert rows and max(map(float, re.findall(r"\$([\d.]+)", "".join(rows)))) <= limit
 
 
 def test_the_orchestration_example_runs(offline):
