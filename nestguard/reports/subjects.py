@@ -11,7 +11,7 @@ from nestguard import supervisor
 from nestguard.config import paths
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Refusal, one_line, without_escapes
-from nestguard.policy.runs import Kind, Run
+from nestguard.policy.runs import Action, Kind, Run
 from nestguard.reports.terminal import text_width
 
 # How much of a log's start is read: for one run at least and at most, and for all together.
@@ -36,7 +36,10 @@ class Subjects:
         size = min(MAX_BYTES, max(MIN_BYTES, TOTAL_BYTES // max(1, len(listed))))
         for run in listed:
             if run.id not in self._known and run.kind is not Kind.GROUP:
-                text = run.subject or self._asked(run, size)
+                if run.action is Action.RESUME:  # Its own prompt only asks it to go on.
+                    text = run.subject or self._known.get(run.continues, "")
+                else:
+                    text = run.subject or self._asked(run, size)
                 if text or run.ended:
                     self._known[run.id] = one_line(without_escapes(text), size)
         return {run.id: self._known.get(run.id, "") for run in listed}

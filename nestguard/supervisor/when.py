@@ -9,7 +9,7 @@ from nestguard.policy.runs import unresolved
 from nestguard.supervisor import stored
 from nestguard.supervisor.monitor import Supervisor
 from nestguard.supervisor.resolution import settled_children
-from nestguard.supervisor.runners.command import run_shell_line
+from nestguard.supervisor.runners.command import run_when
 from nestguard.supervisor.sweep import process_tree
 
 
@@ -22,7 +22,7 @@ def require_work(supervisor: Supervisor) -> None:
     stored.save_problem(ledger.home, run.id, "its `when` did not pass; run the job again")
     lifecycle.require_not_paused(ledger, run)
     with process_tree(supervisor) as processes:
-        done = run_shell_line(supervisor, processes, line)
+        done = run_when(supervisor, processes, line)
     if stop := supervisor.stop_reason:
         raise RunError(stop._replace(output=done.last_lines()))
     # A `claude` in it that fails exits 1 too, and must not pass for "nothing to do".

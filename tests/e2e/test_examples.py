@@ -25,7 +25,9 @@ def test_the_demo_uses_nothing_of_the_users(offline):
     ):
         assert words in done.stdout
     assert "epub-worker@L5" in done.stdout.partition("$ nestguard costs")[2]
-    assert "epub-worker@L5 (checked again)" in done.stdout
+    # A row of the widest table, whole on one line.
+    assert re.search(r"epub-worker@L5 \(checked again\) +ok .* \w{12}\n", done.stdout)
+    assert "ceo@L1: Publish the book (resumed)" in done.stdout
     assert "Reusing 1 finished run saved $0.31" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 100
     assert done.stdout.splitlines()[-6] == "What to do next:"

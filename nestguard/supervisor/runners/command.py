@@ -78,10 +78,11 @@ def run_check(supervisor: Supervisor, processes: Processes, command: str) -> Ver
     return done.failure(Cause.VERIFY, f", from the check `{command}`") if done.code else OK
 
 
-def run_shell_line(supervisor: Supervisor, processes: Processes, line: str) -> _Done:
+def run_when(supervisor: Supervisor, processes: Processes, line: str) -> _Done:
     """What it prints goes only to the log."""
     env, cwd = _without_token(supervisor), supervisor.run.cwd
-    return _run(supervisor, processes, argv_of(line), env, cwd, subprocess.DEVNULL, Listener())
+    argv = argv_of(line)
+    return _run(supervisor, processes, argv, env, cwd, subprocess.DEVNULL, Listener(), "when")
 
 
 def run_helper(supervisor: Supervisor, processes: Processes, argv: Sequence[str]) -> str:
@@ -127,10 +128,11 @@ def _run(
     cwd: str,
     stdin: int | None,
     listener: Listener,
+    log_kind: str = "command",
 ) -> _Done:
     run, log = supervisor.run, supervisor.log
     supervisor.guard_against_kill()
-    log.text("command", shlex.join(argv))
+    log.text(log_kind, shlex.join(argv))
     with supervisor.ledger.reporting_errors():
         env = {TRAP_VARIABLE: TRAP, **env, **pinned(run, supervisor.ledger.home, env)}
     # Marked before it starts, because a command can detach a process within a millisecond.
