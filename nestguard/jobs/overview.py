@@ -56,7 +56,7 @@ class JobStatus(NamedTuple):
             "overdue": self.overdue_since,
             "never run": self.has_work and self.last is None,
             "settings only": not self.has_work,
-            "skipped since": self.skip and self.skip is not self.last,
+            "later runs skipped": self.skip and self.skip is not self.last,
             "continued": len(self.chain) > 1,
             "paused": self.paused,
             "not installed": self.schedule and not self.scheduler,

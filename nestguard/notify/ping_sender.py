@@ -11,13 +11,14 @@ from collections.abc import Sequence
 import requests
 
 from nestguard.notify import network
+from nestguard.notify.ping import SECONDS
 from nestguard.notify.targets import NO_ANSWER
 
 
 def _request(url: str) -> str:
     """Its error, if any, in words that do not repeat the address."""
     try:
-        response = requests.get(url, timeout=3)
+        response = requests.get(url, timeout=SECONDS)
     except requests.Timeout:
         return NO_ANSWER
     except (OSError, ValueError) as error:
