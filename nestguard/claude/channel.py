@@ -26,6 +26,7 @@ class Do(Enum):
     # Book the cost and the reservations, and decide on the requests that wait at the gate.
     SETTLE = auto()
     SERVE = auto()  # the id of a control request, and its message for nestguard's MCP server
+    DELIVERED = auto()  # a Message that is in the request now going out
     NOTICE = auto()  # a text
     LOG = auto()  # an event's line
     LOG_STRAY = auto()  # a line that is not an event

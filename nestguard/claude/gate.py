@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nestguard.claude import protocol
 from nestguard.claude.calls import MAIN
 from nestguard.claude.channel import Channel, Do
+from nestguard.claude.messages import ANSWER_AGAIN, Messages
 from nestguard.claude.protocol import Answer, Event, Hook
 from nestguard.claude.requests import Requests
 from nestguard.claude.transcript import Transcript
@@ -29,8 +30,8 @@ class Waiting(NamedTuple):
     # The hook's control request. None for a request that passed no hook, and has gone out.
     ident: str | None
     hook: str
-    # For the Stop hook: what to ask before the run may end.
-    question: str = ""
+    # For a turn after the work has ended, which hears whether there is money for it.
+    then: Callable[[bool], None] | None = None
 
 
 class Gate:
@@ -54,6 +55,7 @@ class Gate:
         self.answers = 0
         #: What each agent should hear with its next request.
         self.for_model: defaultdict[str, list[str]] = defaultdict(list)
+        self.messages = Messages()
         self._channel, self._transcript = channel, transcript
         self._clock, self._has_children = clock, has_children
         self._waiting: deque[Waiting] = deque()
@@ -68,22 +70,21 @@ class Gate:
         return first._replace(purpose=Purpose.ANSWER) if self.out_of_money else first
 
     def grant(self, price: int) -> None:
-        agent, _, _, ident, hook, question = self._waiting.popleft()
+        agent, _, _, ident, hook, then = self._waiting.popleft()
         flight = self.requests.grant(agent, price)
         if self.out_of_money:
             self.answers += 1
         if ident is None:
             flight.has_started = True
-        elif question:
-            self._transcript.is_only_reporting = True
-            reply = {"decision": "block", "reason": question}
-            self._channel.do(Do.RELEASE, protocol.response(ident, reply))
+        elif then:
+            then(True)
         else:
             self._open(ident, hook, agent)
 
     def refuse(self, verdict: Verdict) -> None:
-        if self._waiting[0].question:  # The work has ended, so nothing is cut short.
-            self._channel.do(Do.RELEASE, protocol.response(str(self._waiting.popleft().ident), {}))
+        if then := self._waiting[0].then:  # The work has ended, so nothing is cut short.
+            self._waiting.popleft()
+            then(False)
             return
         if self.out_of_money:
             self._waiting.clear()
@@ -96,7 +97,7 @@ class Gate:
 
     def stop(self, verdict: Verdict) -> None:
         """Refuse the next request where not even an answer may be paid for."""
-        if self._waiting[0].question:
+        if self._waiting[0].then:
             self.refuse(verdict)
         else:
             self._waiting.clear()
@@ -125,10 +126,17 @@ class Gate:
 
         self._land(agent, wait)
 
-    def ask(self, ident: str, question: str) -> None:
-        """Have the Stop hook bring one more turn, if there is money for it."""
-        waiting = Waiting(MAIN, LATER, Purpose.WORK, ident, Hook.STOP, question)
+    def reserve_turn(self, then: Callable[[bool], None], ident: str = "") -> None:
+        waiting = Waiting(MAIN, LATER, Purpose.WORK, ident, Hook.STOP, then)
         self._land(MAIN, lambda: self._enqueue(waiting))
+
+    def ask(self, ident: str, reply: Callable[[], Event]) -> None:
+        """Have the Stop hook bring one more turn, if there is money for it."""
+
+        def answer(is_granted: bool) -> None:
+            self._channel.do(Do.RELEASE, protocol.response(ident, reply() if is_granted else {}))
+
+        self.reserve_turn(answer, ident)
 
     def tell(self, agent: str, words: str) -> None:
         self.for_model[agent].append(words)
@@ -140,6 +148,8 @@ class Gate:
         """The main thread's partial messages, which say when its requests begin and end."""
         if line.startswith(protocol.REQUESTING):
             self._response_has_ended, self.has_hooks = False, self._has_seen_hook
+            for message in self.messages.take_handed_over():
+                self._channel.do(Do.DELIVERED, message)
             if (flight := self.requests.of(MAIN)) and not flight.has_started:
                 flight.has_started = True
                 return
@@ -166,6 +176,7 @@ class Gate:
             if self.requests.of(agent):
                 self._land(agent)
         elif event["type"] == "result":
+            self.messages.take_handed_over()  # No request has followed their hook.
             flight = self.requests.land(MAIN)
             self.requests.read(transcript.meter.spent)
             self.requests.settle(flight)
@@ -228,6 +239,11 @@ class Gate:
 
     def _open(self, ident: str, hook: str, agent: str) -> None:
         words = self.for_model.pop(agent, [])
+        if agent == MAIN and self.messages.waiting:
+            words.append(self.messages.hand_over())
+            if self._transcript.is_answer_kept:
+                self._transcript.reopen_answer()
+                words.append(ANSWER_AGAIN)
         if self.out_of_money:
             words.append(ANSWER_NOW)
         reply = protocol.context(hook, "\n".join(words)) if words else {}

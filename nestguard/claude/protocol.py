@@ -151,6 +151,11 @@ def context(hook: str, text: str) -> dict[str, Any]:
     return {"hookSpecificOutput": {"hookEventName": hook, "additionalContext": text}}
 
 
+def go_on(reason: str) -> dict[str, Any]:
+    """From the Stop hook: one more turn."""
+    return {"decision": "block", "reason": reason}
+
+
 def _amount(value: object, most: float) -> float | None:
     return value if isinstance(value, int | float) and 0 <= value <= most else None
 

@@ -17,6 +17,7 @@ from nestguard.claude.gate import ANSWER_NOW, Gate
 from nestguard.claude.handshake import Confirmed, Expected, Requests, handshake
 from nestguard.claude.host import STATE_VARIABLE, Host
 from nestguard.claude.launch import Launch
+from nestguard.claude.messages import ANSWER_AGAIN
 from nestguard.claude.permissions import denial_cause, rules_to_allow
 from nestguard.claude.protocol import Answer, Event, Hook
 from nestguard.claude.transcript import Fact, Transcript
@@ -119,9 +120,18 @@ class Session:
         self._unsent = deque(messages)
         self._held_result: bytes | None = None
         self._heard = self._is_confirmed = False
-        self._is_in_response = False
+        self._is_in_response = self._awaits_money = False
+        # Such a prompt would start the count of --max-turns anew, or bring a host a stray result.
+        self._may_prompt_for_messages = not (
+            launch.line.has("--max-turns") or self._host.is_present
+        )
         self._stray_lines = 0
         self._last_sign = clock()
+
+    @property
+    def may_request(self) -> bool:
+        """Whether it is past its handshake, and not yet closing."""
+        return self.state in (State.IN_TURN, State.IDLE)
 
     def start(self) -> list[Action]:
         self._ask_all(next(self._handshake))
@@ -154,7 +164,7 @@ class Session:
     def hear(self, chunk: bytes) -> list[Action]:
         """More of the host's input. An empty chunk is its end."""
         self._host.feed(chunk, self._launch)
-        if self.state in (State.IN_TURN, State.IDLE):
+        if self.may_request:
             self._take_prompts()
             self._advance()
         return self.channel.take_actions()
@@ -162,7 +172,7 @@ class Session:
     def tick(self) -> list[Action]:
         if self.state is State.HANDSHAKE and self.channel.is_quiet:
             self._continue_handshake([])
-        self.gate.tick(may_read=self.state in (State.IN_TURN, State.IDLE))
+        self.gate.tick(may_read=self.may_request)
         if not self.gate.has_hooks:
             self._commands.start_oldest()
         self._commands.tick()
@@ -231,13 +241,31 @@ class Session:
     def _advance(self) -> None:
         """A host's next prompt does not wait for work in the background."""
         transcript = self.transcript
-        if self.state is not State.IDLE:
+        if self.state is not State.IDLE or self._awaits_money:
             return
         if transcript.is_at_rest or (self._unsent and self._host.is_present):
             has_ended = not (self._unsent or self._host.is_open)
             if has_ended and transcript.result and not transcript.first_error:
+                if self._may_prompt_for_messages and self._has_messages():
+                    self._awaits_money = True
+                    self.gate.reserve_turn(self._prompt_for_messages)
+                    return
                 self._queue_question()
             self._go_on()
+
+    def _has_messages(self) -> bool:
+        return bool(self.gate.messages.waiting) and self.gate.has_hooks and self._has_turn()
+
+    def _prompt_for_messages(self, is_granted: bool) -> None:
+        """For those that the Stop hook could not carry. The prompt's own hook does."""
+        self._awaits_money, self._may_prompt_for_messages = False, is_granted
+        if is_granted and self.state is State.IDLE:
+            self.transcript.keep_answer()
+            self.transcript.reopen_answer()
+            self._unsent.append(protocol.user_message(ANSWER_AGAIN))
+            self._go_on()
+        else:
+            self._advance()
 
     def _go_on(self) -> None:
         """Send the next prompt, wait for one, or finish."""
@@ -367,31 +395,51 @@ class Session:
         if hook == Hook.BEFORE_TOOL:
             self.channel.do(Do.RELEASE, protocol.response(ident, self._before_tool(call)))
         elif hook == Hook.STOP:
-            is_last = not (call.get("background_tasks") or self._unsent or self._host.is_open)
-            # After structured output, Claude Code takes no further turn from this hook.
-            if (
-                is_last
-                and not self._launch.line.has("--json-schema")
-                and (question := self._question())
-            ):
-                self.transcript.keep_answer(str(call.get("last_assistant_message") or ""))
-                self.gate.ask(ident, question)
-            else:
-                self.channel.do(Do.RELEASE, protocol.response(ident, {}))
-        elif is_main_batch and self.transcript.is_answer_kept and self._only_reported(call):
+            self._before_stop(ident, call)
+        elif is_main_batch and self._only_reported(call) and not self._has_messages():
             # Its answer is kept, so a further response would be paid for and dropped.
             self.channel.do(Do.RELEASE, protocol.response(ident, {"continue": False}))
         else:
             self.gate.arrive(ident, hook, call)
 
+    def _before_stop(self, ident: str, call: Event) -> None:
+        transcript, answer = self.transcript, str(call.get("last_assistant_message") or "")
+        is_last = not (call.get("background_tasks") or self._unsent or self._host.is_open)
+        # After structured output, Claude Code takes no further turn from this hook.
+        can_block = not self._launch.line.has("--json-schema")
+
+        def messages() -> Event:
+            if not transcript.is_answer_kept:
+                transcript.keep_answer(answer)
+            transcript.reopen_answer()
+            # The model would see them twice in the reason.
+            context = protocol.context(Hook.STOP, self.gate.messages.hand_over())
+            return context | protocol.go_on(ANSWER_AGAIN)
+
+        def asked() -> Event:
+            transcript.is_only_reporting = True
+            return protocol.go_on(str(question))
+
+        if can_block and self._has_messages() and not self._unsent:
+            self.gate.ask(ident, messages)
+        elif can_block and is_last and (question := self._question()):
+            transcript.keep_answer(answer)
+            self.gate.ask(ident, asked)
+        else:
+            self.channel.do(Do.RELEASE, protocol.response(ident, {}))
+
     def _only_reported(self, batch: Event) -> bool:
         called = {each.get("tool_name") for each in batch.get("tool_calls") or ()}
-        return called == {STATUS_TOOL} and self.doubts.has_reported_since_asked
+        is_report = self.transcript.is_answer_kept and called == {STATUS_TOOL}
+        return is_report and self.doubts.has_reported_since_asked
+
+    def _has_turn(self) -> bool:
+        max_turns = self._launch.line.last("--max-turns") or ""
+        is_within = not max_turns.isdecimal() or self.transcript.turns < int(max_turns)
+        return is_within and not self.gate.out_of_money
 
     def _question(self, background: Sequence[str] = ()) -> str | None:
-        max_turns = self._launch.line.last("--max-turns") or ""
-        has_turn = not max_turns.isdecimal() or self.transcript.turns < int(max_turns)
-        can_report = self._launch.offers_status and has_turn and not self.gate.out_of_money
+        can_report = self._launch.offers_status and self._has_turn()
         return self.doubts.question(background) if can_report else None
 
     def _queue_question(self, background: Sequence[str] = ()) -> bool:

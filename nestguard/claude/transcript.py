@@ -66,13 +66,15 @@ class Transcript:
         #: What ended that last request, which is no failure of the work before it.
         self.reporting_error: str | None = None
         self._kept_answer: str | None = None
+        self._reopened_answer = ""
         self._structured_output: object = None
         self._message_id: object = None
 
     @property
     def text(self) -> str:
         """All that it has answered so far."""
-        return "\n\n".join(filter(None, [*self.answers, self._kept_answer or self._last_words]))
+        latest = self._kept_answer or self._last_words or self._reopened_answer
+        return "\n\n".join(filter(None, [*self.answers, latest]))
 
     @property
     def is_answer_kept(self) -> bool:
@@ -107,6 +109,11 @@ class Transcript:
         if text is None:
             text = self.answers.pop() if self.answers else ""
         self._kept_answer = text
+
+    def reopen_answer(self) -> None:
+        """The next answer replaces the kept one, which stands only if no other comes."""
+        self._reopened_answer, self._kept_answer = self._kept_answer or "", None
+        self.is_only_reporting = False
 
     def forgive_interruption(self) -> None:
         """A turn that the host has interrupted is no error, unless it stays the last."""
@@ -202,10 +209,10 @@ class Transcript:
             self.first_error = event
         self.has_cost = self._read(event.get("modelUsage"), event.get("total_cost_usd"))
         said = self._kept_answer or self._last_words
-        answer = said if event.get("is_error") else event.get("result")
+        answer = (said if event.get("is_error") else event.get("result")) or self._reopened_answer
         if answer and isinstance(answer, str):
             self.answers.append(answer)
-        self._last_words, self._kept_answer = "", None
+        self._last_words, self._reopened_answer, self._kept_answer = "", "", None
         # Some denials, such as that of a skill's own command, show only here.
         denials = event.get("permission_denials")
         for each in denials if isinstance(denials, list) else ():

@@ -1,4 +1,4 @@
-"""The commands that act on runs: `status`, `stop`, `pause` and `resume`."""
+"""The commands that act on runs: `status`, `stop`, `tell`, `pause` and `resume`."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from collections.abc import Callable
 import click
 
 from nestguard import supervisor
-from nestguard.cli import diagnostics
+from nestguard.cli import diagnostics, live_runs
+from nestguard.cli.common import settled_ledger
 from nestguard.config.settings import Settings
-from nestguard.ledger import holds, queries, runs
+from nestguard.ledger import holds, queries
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, Refusal
 from nestguard.policy.units import parse_label
@@ -27,32 +28,54 @@ def status_command(word: str, reason: tuple[str, ...]) -> None:
 
 
 @click.command("stop")
-@click.argument("name", required=False, metavar="[RUN]")
+@click.argument("name", required=False, metavar="[RUN]", shell_complete=live_runs.complete)
 @click.option("--label", metavar="NAME", help="Every live run with this label.")
 @click.option("--all", "everything", is_flag=True, help="Every live run.")
 def stop_command(name: str | None, label: str | None, everything: bool) -> None:
     """Stop runs with everything below them, and return when they are gone.
 
-    RUN is the start of a run's id, or a label. From inside a tree, only the caller's own
-    descendants can be stopped.
+    RUN is the start of a run's id, a label, or label@Ln. If it names several live runs, they are
+    listed and none is stopped. From inside a tree, only the caller's descendants can be stopped.
     """
     if bool(name) + bool(label) + everything != 1:
         raise click.UsageError("name one of RUN, --label NAME and --all")
-    wanted = unicodedata.normalize("NFC", label or name or "")
     with Ledger() as ledger:
         caller = supervisor.enclosing_run(ledger)
-        live = runs.live_below(ledger, caller.id) if caller else runs.live(ledger)
-        chosen = [run for run in live if everything or run.label == wanted]
-        if name and not chosen:
-            named = runs.named(ledger, name)
-            chosen = [run for run in live if run.id == named.id]
-            if caller and not chosen and named.ended is None:
-                raise Refusal(Cause.TOOLS, f"{named.key} is not below this run; leave it alone")
+        if name:
+            run = live_runs.named(ledger, name, caller, ", or stop them all with --label")
+            chosen = [] if run.ended else [run]
+        else:
+            wanted = unicodedata.normalize("NFC", label or "")
+            live = live_runs.within_reach(ledger, caller)
+            chosen = [run for run in live if everything or run.label == wanted]
         supervisor.stop_runs(ledger, chosen, by_owner=caller is None)
     for run in chosen:
         click.echo(f"stopped {run.key} ({run.id})")
     if not chosen:
         click.echo("nothing to stop: no such run is live")
+
+
+@click.command("tell", context_settings={"allow_interspersed_args": False})
+@click.option("--wait", is_flag=True, help="Return once it is delivered. Put this before RUN.")
+@click.argument("name", metavar="RUN", shell_complete=live_runs.complete)
+@click.argument("words", nargs=-1, metavar="TEXT")
+def tell_command(name: str, words: tuple[str, ...], wait: bool) -> None:
+    """Pass a message to a live run's model, which gets it with its next request.
+
+    RUN is as for `stop`. All that follows it is the text, of at most 4,000 characters. From inside
+    a tree, only the caller's descendants can be told.
+    """
+    if words[-1:] == ("--wait",) and len(words) > 1:
+        raise click.UsageError("put --wait before RUN; all after RUN is the message")
+    text = " ".join(words[1:] if words[:1] == ("--",) else words)
+    with settled_ledger() as ledger:
+        caller = supervisor.enclosing_run(ledger)
+        run = live_runs.model_of(ledger, live_runs.named(ledger, name, caller))
+        is_delivered = supervisor.send_message(ledger, run, text, caller, waits=wait)
+    if is_delivered:
+        click.echo(f"delivered to {run.key} ({run.id})")
+    else:
+        click.echo(f"sent to {run.key} ({run.id}); its model gets it with its next request")
 
 
 def _label_or_all(command: Callable[[str], None]) -> Callable[..., None]:

@@ -27,6 +27,7 @@ SECTIONS = {
     "control": ("Control", {
         "status": "Report how the current run went.",
         "stop": "Stop runs, with everything below them.",
+        "tell": "Pass a message to a live run's model.",
         "pause": "Refuse new runs.",
         "resume": "Lift a pause or a usage limit.",
     }),

@@ -116,6 +116,11 @@ def in_flight(ledger: Ledger, run_id: str) -> int:
     return int(ledger.value("SELECT in_flight FROM reservations WHERE run = ?", (run_id,)) or 0)
 
 
+def may_spend(ledger: Ledger, run_id: str) -> bool:
+    """From a run's admission until the last reading of its cost."""
+    return bool(ledger.value("SELECT 1 FROM reservations WHERE run = ?", (run_id,)))
+
+
 def is_held(ledger: Ledger, run_id: str) -> bool:
     """Whether it does nothing but wait for money that other runs have reserved."""
     sql = "SELECT waiting AND NOT in_flight FROM reservations WHERE run = ?"

@@ -23,7 +23,14 @@ from nestguard.reports.tree import SHORT_ID, styled
 
 BRIEF_CHARS, BRIEF_LINES = 600, 6
 TAG_COLUMNS = 24
-_STYLES = {"prompt": "bold", "denial": "red", "error": "red", "notice": "yellow", "result": "dim"}
+_STYLES = {
+    "prompt": "bold",
+    "message": "bold",
+    "denial": "red",
+    "error": "red",
+    "notice": "yellow",
+    "result": "dim",
+}
 
 
 class Entry(NamedTuple):
@@ -124,6 +131,10 @@ def _describe(event: Event, run: Run) -> tuple[str, str] | None:
             return "continued", f"run {run.continues} is {data['action']}{why}"
         case "kept":
             return "continued", f"finished items that are kept: {len(data['runs']):,}"
+        case "message_sent":
+            return "tell", f"message {data['number']} was sent by {data['sender']}"
+        case "message_delivered":
+            return "tell", f"message {data['number']} was delivered"
         case "denial":
             return "denial", data["call"]
         case "verified":

@@ -48,11 +48,13 @@ class Subjects:
         if not self.may_read(run):
             return ""
         kind = b"command" if run.kind is Kind.EXEC else b"prompt"
-        with contextlib.suppress(OSError, ValueError):
-            with open(paths.log_file(self._home, run.id), "rb") as file:
-                found = re.search(_LOGGED % kind, file.read(size))
-            if found:
-                return str(json.loads(f'"{found[1].decode(errors="ignore")}"'))
+        # A run that a continuation has kept was never prompted.
+        for ident in filter(None, (run.id, run.continues)):
+            with contextlib.suppress(OSError, ValueError):
+                with open(paths.log_file(self._home, ident), "rb") as file:
+                    found = re.search(_LOGGED % kind, file.read(size))
+                if found:
+                    return str(json.loads(f'"{found[1].decode(errors="ignore")}"'))
         return "" if run.pid else supervisor.queued_work(self._home, run.id, size)
 
 

@@ -11,7 +11,7 @@ from nestguard.ledger.database import Ledger, LedgerError
 from nestguard.notify import network, targets, traces
 from nestguard.policy.outcomes import Cause, UsageError, Verdict
 from nestguard.policy.runs import Run, State
-from nestguard.supervisor import continue_hint, end_state, inbox, repairs, secrets, status
+from nestguard.supervisor import continue_hint, end_state, inbox, mailbox, repairs, secrets, status
 from nestguard.supervisor.log import RunLog
 
 
@@ -33,6 +33,7 @@ def finalize(
             return recorded
         elif recorded.worktree:
             verdict = recorded.worktree.named_in(verdict)
+        mailbox.drop_pending(ledger, run, "it ended with no further request")
         ended = lifecycle.end(ledger, run.id, verdict, exact=exact)
         # Inside the transaction, so that no newer run can have taken the file over.
         keeps_status = is_suspended or ended.is_skipped

@@ -1,7 +1,7 @@
 """A run's log file. Nothing is written to it before secrets are masked.
 
-Kinds of line: `prompt`, `command`, `when`, `claude` (one stream-json event), `stray` (a line that
-was not an event), `stdout`, `stderr`, `verdict` and `truncated`.
+Kinds of line: `prompt`, `message`, `command`, `when`, `claude` (one stream-json event), `stray` (a
+line that was not an event), `stdout`, `stderr`, `verdict` and `truncated`.
 """
 
 from __future__ import annotations

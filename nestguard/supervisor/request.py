@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from nestguard.claude.composing import Part
+from nestguard.claude.messages import Message
 from nestguard.claude.protocol import Event
 from nestguard.config.settings import Settings
 from nestguard.config.text import UTF_8, parse_encoding
@@ -175,6 +176,8 @@ class Attempt(NamedTuple):
 
     limit: int
     prompt: Prompt
+    # What the attempts have been told so far. A retry starts afresh, and so is told it again.
+    messages: list[Message]
     is_retry: bool = False
 
 

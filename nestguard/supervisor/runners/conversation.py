@@ -30,6 +30,7 @@ from nestguard.supervisor import (
     delegation,
     hosting,
     inbox,
+    mailbox,
     prompt,
     recovery,
     sandboxing,
@@ -89,6 +90,8 @@ class Conversation:
             host=host,
         )
         self._host = host
+        told = plan.request.attempt.messages if plan.request.attempt else []
+        self._mailbox = mailbox.Mailbox(supervisor.ledger, run, supervisor.log, told)
         processes.on_unguarded = lambda words: self.session.gate.for_model[MAIN].append(words)
         supervisor.describe_running = self.session.transcript.describe_running
         self._lines, self._stderr = protocol.LineBuffer(), Output(supervisor.log, "stderr")
@@ -130,7 +133,20 @@ class Conversation:
         if self._host.is_open:
             for chunk in hosting.chunks():
                 self._perform(self.session.hear(chunk))
+        self._take_messages()
         self._perform(self.session.tick())
+
+    def _take_messages(self) -> None:
+        supervisor, gate = self._supervisor, self.session.gate
+        if not (self.session.may_request and self._mailbox.has_any):
+            return
+        with supervisor.ledger.write():
+            messages = self._mailbox.take()
+            if gate.has_hooks and not self._launch.is_bare:
+                gate.messages.waiting += messages
+            else:
+                why = "its claude runs no hooks; start it without --bare and CLAUDE_CODE_SIMPLE"
+                mailbox.drop_pending(supervisor.ledger, supervisor.run, why)
 
     def wind_down(self) -> None:
         """For a run that is stopping: read the cost while `claude` can still tell it."""
@@ -189,6 +205,8 @@ class Conversation:
                     self._is_interrupted = True
                 case Do.SERVE:
                     self._serve(*value)
+                case Do.DELIVERED:
+                    supervisor.event(mailbox.DELIVERED, number=value.number)
                 case Do.NOTICE:
                     supervisor.notice(value)
                 case Do.LOG:
@@ -244,6 +262,7 @@ class Conversation:
                 supervisor.notice(text)
         self._move_to(confirmed.folder)
         supervisor.log.text("prompt", supervisor.plan.prompt.text)
+        self._take_messages()
 
     def _move_to(self, folder: str) -> None:
         if folder != self._supervisor.run.cwd:

@@ -82,7 +82,7 @@ def run_attempts(
             continues=None,
             grants=None,
         )
-        attempt = Attempt(plan.attempts, plan.prompt)
+        attempt = Attempt(plan.attempts, plan.prompt, [])
         while True:
             last = supervise(each._replace(attempt=attempt), handle, listener)
             if tried and last.outcome is Outcome.REFUSED:
@@ -90,7 +90,7 @@ def run_attempts(
             tried.append(last)
             if not _is_worth_retrying(last, plan.attempts) or handle.verdict:
                 break
-            attempt = Attempt(plan.attempts, _told_why(plan.prompt, last), is_retry=True)
+            attempt = attempt._replace(prompt=_told_why(plan.prompt, last), is_retry=True)
         with contextlib.suppress(OSError):
             os.link(paths.answer_file(home, tried[-1].run_id), paths.answer_file(home, group.id))
         return spoken_for(tried[-1])
