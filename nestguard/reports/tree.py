@@ -23,7 +23,6 @@ from nestguard.reports.subjects import Subjects, cut, told_apart
 from nestguard.reports.terminal import Money, Styled, text_width
 
 FIGURES = ("own", "subtree", "time")
-_TREE_HEADERS = ("run", "outcome", *FIGURES, "id")
 _TREE_OPTIONAL = ("time", "id", "own")
 _LIST_OPTIONAL = ("subtree", "created", "time", "own")
 _KEPT = ("created", "subtree", "time", "id")
@@ -394,13 +393,20 @@ def _room_for_about(room: int, names: Iterable[str]) -> int:
     return min(MAX_ABOUT, max(MIN_ABOUT, room - max(map(text_width, names), default=0) - len(": ")))
 
 
+def _figure_headers() -> Sequence[str]:
+    return FIGURES if _is_wide() else FIGURES[1:]
+
+
 def _cells(item: Run | Subagent, outcome: str, *, is_wide: bool) -> list[object]:
-    """The outcome, each of FIGURES, and the id. A table on a terminal drops an empty column."""
-    own, *others = figures(item)
-    ident = item.id if isinstance(item, Run) else ""
+    """The outcome, one for each of `_figure_headers()`, and the id."""
+    shown, ident = figures(item), item.id if isinstance(item, Run) else ""
     if not is_wide:
-        own, ident = "", ident[:SHORT_ID]
-    return [styled(outcome), own, *others, Styled(ident, "dim")]
+        shown, ident = shown[1:], ident[:SHORT_ID]
+    return [styled(outcome), *shown, Styled(ident, "dim")]
+
+
+def _tree_headers() -> Sequence[str]:
+    return ("run", "outcome", *_figure_headers(), "id")
 
 
 def print_runs(listed: Sequence[Run], zone: Zone, subjects: Subjects) -> None:
@@ -408,12 +414,12 @@ def print_runs(listed: Sequence[Run], zone: Zone, subjects: Subjects) -> None:
     for run in listed:
         *cells, ident = _cells(run, status(run), is_wide=is_wide)
         rows.append([ident, time_cell(run.created, zone), *cells])
-    room = _room_beside([["id", "created", "outcome", "", *FIGURES[1:]], *rows])
+    room = _room_beside([["id", "created", "outcome", *_figure_headers()], *rows])
     room = _room_for_about(room, (name(run, "") for run in listed))
     about = told_apart(listed, subjects.of(listed), room)
     for run, row in zip(listed, rows, strict=True):
         row.insert(2, name(run, about[run.id] if _columns() >= NARROW else None))
-    headers = ("id", "created", "run", "outcome", *FIGURES)
+    headers = ("id", "created", "run", "outcome", *_figure_headers())
     terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL, keep=_KEPT)
 
 
@@ -421,7 +427,7 @@ def _tree_rows(top: Branch, shown: Sequence[Line]) -> Iterator[list[object]]:
     """A live run has a second row, for what it is doing."""
     is_wide = _is_wide()
     cells = [_cells(line.item, line.status, is_wide=is_wide) for line in shown]
-    room = _room_beside([["outcome", "", *FIGURES[1:], "id"], *cells])
+    room = _room_beside([_tree_headers()[1:], *cells])
     of_runs = (line for line in shown if isinstance(line.item, Run))
     about = _about(top, _room_for_about(room, (ln.guide + name(ln.item, "") for ln in of_runs)))
     live = {branch.run.id: branch for branch in _branches(top) if branch.doing}
@@ -441,7 +447,7 @@ def _tree_rows(top: Branch, shown: Sequence[Line]) -> Iterator[list[object]]:
 
 def print_tree(top: Branch) -> None:
     rows = _tree_rows(top, list(lines(top)))
-    terminal.print_table(_TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT)
+    terminal.print_table(_tree_headers(), rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT)
     found, noticed, summary = failures_in(top), notices_in(top), reuse_summary(top)
     if found or noticed or summary:
         terminal.print_line()
@@ -478,7 +484,7 @@ def watch(states: Iterable[Branch]) -> None:
                 shown = [line for line in shown if line.status != "ok"][: screen.height]
             rows = list(_tree_rows(top, shown or [Line(top.run, "")]))[: screen.height - 1]
             table = terminal.Table(
-                _TREE_HEADERS, rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
+                _tree_headers(), rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
             )
             live.update(table.fitted(screen.width), refresh=True)
     print_tree(top)
