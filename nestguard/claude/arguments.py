@@ -52,7 +52,6 @@ _WIDENS = _flags(
     "args-from-env dangerously-skip-permissions "
     "managed-settings managed-settings-in-initialize permission-prompt-tool"
 )
-_BROAD = " (for a broad list, with nestguard's --sandbox)"
 # Whether `acceptEdits` adds anything depends on the tool list; see `plain.py`.
 _NARROW_MODES = ("acceptEdits", "default", "manual", "dontAsk", "plan")
 # They load code, or read or write beyond the working folder.
@@ -185,24 +184,31 @@ def mentioned_paths(prompt: str) -> list[str]:
     return list({form for path in paths for form in (path, re.sub(r"#.*|\W+$", "", path)) if form})
 
 
+def bypassing_flag(line: CommandLine) -> str | None:
+    """The first flag that would make a tool list mean nothing."""
+    for name, values in line.flags:
+        if name in _WIDENS:
+            return name
+        if name == "--permission-mode" and values and values[0] not in _NARROW_MODES:
+            return f"{name} {values[0]}"
+    return None
+
+
 def check(line: CommandLine) -> None:
     """Refuse what cannot be supervised, or would not do what it seems to."""
     for name, values in line.flags:
         if name in _LEAVES_THE_SUPERVISOR:
             raise UsageError(f"{name} starts no run that nestguard can supervise; remove it")
-        if name in _WIDENS:
-            raise Refusal(Cause.TOOLS, f"{name} bypasses the tool list; use --allowedTools{_BROAD}")
         if not values and name in _ONE_VALUE | _MANY_VALUES:
             raise UsageError(f"{name} needs a value")
         if any("\0" in value for value in values):
             raise UsageError(f"the value of {name} holds a NUL character; remove it")
-    for mode in line.values("--permission-mode"):
-        if mode not in _NARROW_MODES:
-            raise Refusal(
-                Cause.TOOLS,
-                f"--permission-mode {mode} bypasses the tool list; "
-                f"remove it and name the tools in --allowedTools{_BROAD}",
-            )
+    if bypass := bypassing_flag(line):
+        raise Refusal(
+            Cause.TOOLS,
+            f"{bypass} bypasses the tool list; remove it and name the tools in --allowedTools "
+            "(for a broad list, with nestguard's --sandbox)",
+        )
     if not line.has("--print"):
         raise UsageError("an interactive session cannot be supervised; add -p")
     if line.output_format not in ("text", "json", "stream-json"):

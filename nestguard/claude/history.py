@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from nestguard.claude import saved_sessions
 from nestguard.claude.permissions import is_guarded_by_claude
-from nestguard.claude.saved_sessions import Permitted, Prompt
+from nestguard.claude.saved_sessions import FirstResponse, Permitted, Prompt
 from nestguard.policy.proposals import Needs
 from nestguard.policy.proposals import Proposal as Proposal
+from nestguard.policy.rules import Rule
 from nestguard.policy.suggestions import path_of
 
 # In a prompt, it stands for a part that varies.
@@ -48,10 +49,18 @@ def proposals(jobs: Mapping[str, Job], env: Mapping[str, str]) -> dict[str, Prop
         if not any(search.is_complete for search in active):
             break
     return {
-        name: search.needs.proposal(env.get("HOME", "/"), search.is_complete)
+        name: _without_guarded(search.needs.proposal(env.get("HOME", "/"), search.is_complete))
         for name, search in searches.items()
         if search.needs.runs
     }
+
+
+def _without_guarded(proposal: Proposal) -> Proposal:
+    edits = [rule for rule in proposal.rules if rule.startswith("Edit(")]
+    guarded = [rule for rule in edits if is_guarded_by_claude(str(Rule.of(rule).spec))]
+    notes = [f"{rule} is left out: Claude Code lets no rule allow it" for rule in guarded[:3]]
+    kept = [rule for rule in proposal.rules if rule not in guarded]
+    return proposal._replace(rules=kept, notes=[*proposal.notes, *notes])
 
 
 def _comparable(prompt: str) -> str:
@@ -114,8 +123,6 @@ class _Search:
         if f"/{session}/" in path:
             # A long output that Claude Code has saved. Any Read rule reaches it.
             self.needs.add_call("Read", {"file_path": f"{folder}/file"}, folder, folder)
-        elif tool in ("Edit", "Write") and is_guarded_by_claude(path.removeprefix(folder)):
-            self.needs.note("it has written to .claude, .git or the like, which no rule allows")
         else:
             self.needs.add_call(tool, arguments, permitted.shell_folder, folder)
 
@@ -139,15 +146,18 @@ def _owners(prompt: Prompt, searches: Sequence[_Search]) -> list[_Search]:
 def _read_session(path: str, searches: Sequence[_Search]) -> None:
     """A resumed session is a job's only from each of the job's prompts to the next prompt."""
     session, folder = os.path.basename(path).removesuffix(".jsonl"), ""
+    found: list[_Search] = []
     owners: list[_Search] = []
     by_turn: dict[str, list[_Search]] = {}
     for event in saved_sessions.read(path):
         if isinstance(event, Prompt):
             is_first, folder = not folder, folder or event.folder
             found = _owners(event._replace(folder=folder), searches)
-            owners = [search for search in found if search.start_run(folder)]
-            if is_first and not owners:
+            owners = []
+            if is_first and not any(search.is_complete for search in found):
                 return
+        elif isinstance(event, FirstResponse):
+            owners = [search for search in found if search.start_run(folder)]
         elif owners:
             by_turn[event.turn] = owners
             for search in owners:

@@ -25,6 +25,10 @@ class Prompt(NamedTuple):
     folder: str
 
 
+class FirstResponse:
+    """The model has answered the prompt. A run that failed before, says nothing about tools."""
+
+
 class Permitted(NamedTuple):
     """A call that ran, whether or not it then failed."""
 
@@ -57,18 +61,23 @@ def of_subagents(session: str) -> list[str]:
     return glob.glob(f"{folder}/subagents/**/*.jsonl", recursive=True)
 
 
-def read(path: str) -> Iterator[Prompt | Permitted]:
+def read(path: str) -> Iterator[Prompt | FirstResponse | Permitted]:
     """Passes over what it cannot read."""
     started: dict[str, tuple[Call, str]] = {}
+    is_answered = False
     for record in _records(path):
         folder, content = str(record.get("cwd")), blocks(record)
         results = [block for block in content if block.get("type") == "tool_result"]
         if record.get("type") == "assistant":
+            if not (is_answered or record.get("isApiErrorMessage")):
+                is_answered = True
+                yield FirstResponse()
             for block in content:
                 if block.get("type") == "tool_use":
                     call = Call.of(block.get("name"), block.get("input"), None)
                     started[str(block.get("id"))] = call, folder
         elif not results and _is_prompt(record):
+            is_answered = False
             is_headless = str(record.get("entrypoint")).startswith("sdk")
             yield Prompt(_prompt_text(record) if is_headless else None, folder)
         for result in results:
@@ -87,7 +96,7 @@ def _records(path: str) -> Iterator[dict[str, Any]]:
                 while line and not line.endswith(b"\n"):
                     line = file.readline(MAX_LINE_BYTES)
             elif not line.startswith(b'{"type":"api-') and (
-                b'"user"' in line or b'"tool_use"' in line
+                b'"user"' in line or b'"assistant"' in line
             ):
                 try:
                     record = json.loads(line)

@@ -17,6 +17,7 @@ from nestguard import supervisor
 from nestguard.claude import protocol, tools
 from nestguard.cli.run import options_of
 from nestguard.cli.supervising import report
+from nestguard.config.settings import Settings
 from nestguard.policy.outcomes import UsageError
 from nestguard.policy.runs import Kind
 from nestguard.supervisor import StopHandle, stop_on_signals
@@ -36,6 +37,8 @@ def mcp_command(**options: Any) -> None:
     """
     given = {name: value for name, value in options.items() if value != ()}
     if "allowed_tools" not in given:
+        given["allowed_tools"] = Settings.for_folder().job(given["label"]).allowed_tools
+    if given["allowed_tools"] is None:
         raise UsageError('name the tools that children may have: --allowed-tools "Read,Edit"')
     request = supervisor.parse_request(Kind.GROUP, given.pop("label"), (), given)
     stop = stop_on_signals()

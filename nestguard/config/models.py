@@ -120,6 +120,10 @@ class ModelTable(Table):
     effort: Effort | None = None
 
 
+class LevelTable(ModelTable):
+    allowed_tools: AllowRules | None = None
+
+
 class NotifyTable(Table):
     urls: Strings | None = None
     command: Command | None = None
@@ -135,7 +139,7 @@ class BriefTable(Table):
     stop_when: str
 
 
-class SharedKeys(ModelTable):
+class SharedKeys(LevelTable):
     """Keys that stand at the top of the file, or in a job's table."""
 
     claude: str | None = None
@@ -161,7 +165,6 @@ class JobTable(SharedKeys, LimitsTable):
     cwd: str | None = None
     env: dict[str, str] | None = None
     claude_args: list[str] | None = None
-    allowed_tools: AllowRules | None = None
     delegate_tools: AllowRules | None = None
     protect: Strings | None = None
     sandbox: bool | None = None
@@ -188,7 +191,7 @@ class JobTable(SharedKeys, LimitsTable):
 
 
 class ConfigFile(SharedKeys):
-    levels: dict[Level, ModelTable] = {}
+    levels: dict[Level, LevelTable] = {}
     jobs: dict[Label, JobTable] = {}
 
 

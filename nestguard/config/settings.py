@@ -154,6 +154,10 @@ class Settings:
         old = self.values
         jobs = {name: merged(now["jobs"].get(name, job), job) for name, job in old["jobs"].items()}
         tables = {"jobs": {**now["jobs"], **jobs}, "limits": merged(now["limits"], old["limits"])}
+        tables["levels"] = {
+            level: merged(now["levels"].get(level, {}), old["levels"].get(level, {}))
+            for level in {**now["levels"], **old["levels"]}
+        }
         return type(self)({**merged(now, old), **tables})
 
     def sets(self, key: str, label: str) -> bool:

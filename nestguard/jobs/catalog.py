@@ -74,7 +74,7 @@ def why_cannot_run(settings: Settings, name: str, path: str | None = None) -> st
     with temporary_env(CONFIG_VARIABLE, None):
         result = supervisor.supervise(prepare(settings, name, dry_run=True))
     if not result.ok:
-        return result.reason
+        return " ".join([result.reason, *result.output.splitlines()])
     missing = (_missing_program(settings, name, key, path) for key in ("when", "command"))
     return next(filter(None, missing), None)
 

@@ -17,7 +17,7 @@ from nestguard.config import platform
 from nestguard.config.load import find_files
 from nestguard.config.settings import Settings
 from nestguard.config.text import read_text
-from nestguard.jobs import bypasses, catalog, installing, old_agents, overview
+from nestguard.jobs import bypasses, catalog, installing, old_agents, overview, tool_use
 from nestguard.jobs.launchd import Launchd
 from nestguard.jobs.overview import JobStatus
 from nestguard.jobs.scheduler import SCHEDULE_VARIABLE, Scheduler, Unit, ask, log_folder
@@ -59,6 +59,7 @@ def examine() -> Iterator[Finding]:
             supervisor.recover_dead(ledger)
             about_ledger += _ledger(ledger, settings)
             about_ledger += _JobChecks(ledger, settings, logins).findings()
+            about_ledger += (Finding("warning", *each) for each in tool_use.find(ledger, settings))
     except LedgerError as error:
         if os.environ.get(RUN_ID):
             raise  # Without the ledger, nothing shows that the caller is the owner.

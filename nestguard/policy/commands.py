@@ -20,7 +20,10 @@ _TAKE_A_VERB = {
 }
 _INTERPRETER = r"(ba|da|z)?sh|node|osascript|perl|php|python[\d.]*|ruby"
 # The rest of their words is a command.
-_WRAPPERS = {"caffeinate", "command", "env", "exec", "sudo", "watch", "xargs"}
+_WRAPPERS = {
+    *("arch", "caffeinate", "command", "env", "exec", "gtimeout", "nice", "setsid", "stdbuf"),
+    *("sudo", "time", "timeout", "watch", "xargs"),
+}
 _VERBS_WITH_A_VERB = {"compose", "exec", "run"}
 _OPTIONS_WITH_A_VALUE = {"-C", "-I", "-P", "-R", "-n", "--prefix", "--project", "--with"}
 # Claude Code checks the paths that these name, whatever their rules.
@@ -70,7 +73,7 @@ def _without_keywords(words: list[shell.Word]) -> list[shell.Word]:
     while words:
         if words[0].text == "timeout" and words[1:] and words[1].text[:1].isdigit():
             words = words[2:]
-        elif words[0].text in _KEYWORDS:
+        elif words[0].text in _KEYWORDS and not (words[1:] and words[1].text.startswith("-")):
             words = words[1:]
         else:
             break
@@ -79,8 +82,8 @@ def _without_keywords(words: list[shell.Word]) -> list[shell.Word]:
 
 def _check_words(words: Sequence[shell.Word]) -> None:
     name = words[0].text if words else ""
-    if name in (".", "eval", "source"):
-        raise NeedsAllOfBash("a command that changes the shell")
+    if name in (".", "eval", "source") or (len(words) == 1 and re.fullmatch(_ASSIGNMENT, name)):
+        raise NeedsAllOfBash("a variable or a sourced file")
     for word in words:
         if set(word.expansions) - {"$HOME"} and not _is_inside_text(word, name):
             raise NeedsAllOfBash("a variable or a $(...)")
@@ -119,6 +122,7 @@ def rule_for(part: shell.Command) -> str:
     if not start:
         raise NeedsAllOfBash("a program whose name cannot stand in a rule")
     # After another wildcard, ` *` no longer matches a command without arguments.
+    # A program such as `python3` alone needs no wildcard either.
     is_whole = len(start) == len(words) and runs_anything([*start, "*"])
     return f"Bash({' '.join(start if is_whole else [*start, '*'])})"
 
@@ -133,11 +137,11 @@ def _start(words: Sequence[str]) -> list[str]:
         is_setting = re.fullmatch(r"\d|[A-Za-z./_-]{1,16}", value)
         shown = first if is_setting and not re.search(_SECRET_NAME, name) else f"{name}=*"
         return [shown, *_start(rest)]
-    if not re.fullmatch(_PLAIN_WORD, first):
+    if "$" in first or not re.fullmatch(_PLAIN_WORD, first):
         return []
     program = posixpath.basename(first)
     if program in _WRAPPERS or program in _VERBS_WITH_A_VERB:
-        options = _options(rest)
+        options = _options(rest, "-g", "-u")
         return [first, *options, *_start(rest[len(options) :])]
     if program not in _TAKE_A_VERB and not re.fullmatch(_INTERPRETER, program):
         return [first]
@@ -153,11 +157,12 @@ def _start(words: Sequence[str]) -> list[str]:
     return [first, *options, *(verbs if is_verb else ())]
 
 
-def _options(words: Sequence[str]) -> list[str]:
+def _options(words: Sequence[str], *with_a_value: str) -> list[str]:
     """Those at the start, as far as they cannot hold a secret."""
     taken: list[str] = []
     for word in words:
-        is_value = taken and taken[-1] in _OPTIONS_WITH_A_VALUE and re.fullmatch(_PLAIN_WORD, word)
+        wants_value = taken and taken[-1] in (*_OPTIONS_WITH_A_VALUE, *with_a_value)
+        is_value = wants_value and re.fullmatch(_PLAIN_WORD, word)
         is_option = re.fullmatch(r"-|-\w{1,2}|-I\{\}|--[a-z-]+", word)
         if not (is_value or is_option) or re.search(_SECRET_NAME, word):
             break
@@ -167,31 +172,43 @@ def _options(words: Sequence[str]) -> list[str]:
 
 def runs_anything(words: Sequence[str]) -> bool:
     """Whether a rule with these words lets a model choose the program or the code that runs."""
-    if any("*" in word for word in words[:-1]):
+    *fixed, end = words
+    if any("*" in word for word in fixed):
         return True
-    *_, last = ["", *(word for word in words[:-1] if not word.startswith("-"))]
-    last = posixpath.basename(last)
-    is_open = last in {*_WRAPPERS, *_TAKE_A_VERB, "awk", "exec", "run"}
-    return words[-1] == "*" and (is_open or re.fullmatch(_INTERPRETER, last) is not None)
+    if end != "*" or not fixed:
+        return False
+    # After a wrapper's option, a word may be its value and not yet the program.
+    if len(fixed) > 2 and fixed[0] in _WRAPPERS and re.fullmatch(r"-[a-z-]+", fixed[-2]):
+        return True
+    names = [
+        posixpath.basename(word)
+        for before, word in zip(["", *fixed], fixed, strict=False)
+        if not re.match(r"-|\d+[smh]?$", word) and before not in _OPTIONS_WITH_A_VALUE
+    ]
+    is_open = "".join(names[-1:]) in {*_WRAPPERS, *_TAKE_A_VERB, "awk", "run"}
+    return is_open or "ssh" in names or bool(re.fullmatch(_INTERPRETER, "".join(names[-1:])))
 
 
 def checked_paths(parts: Sequence[shell.Command], folder: str) -> Iterator[tuple[str, str, bool]]:
-    """Read or Edit, each path that Claude Code checks, and whether it is a redirection's."""
+    """Read or Edit, a path that it checks, and whether that needs a rule in any folder."""
     start = folder
     for part in parts:
         name, *words = [word.text for word in part.words] or [""]
         operands = [word for word in words if not word.startswith("-")]
         writes = name in _WRITE_FILES or (name == "sed" and any(w[:2] == "-i" for w in words))
-        if folder != start and (writes or name == "git"):
+        if folder != start and (writes or name in ("cd", "git")):
             raise NeedsAllOfBash(f"{name} after a cd")
-        if writes or name in _READ_FILES:
-            for word in operands[1:] if name in _READ_AFTER_A_PATTERN else operands:
-                if (path := _resolved(word, folder)) != "/dev/null":
-                    yield "Edit" if writes else "Read", path, False
+        if writes or name in _READ_FILES or [name, *words[:1]] == ["git", "diff"]:
+            files = operands[1:] if name in _READ_AFTER_A_PATTERN else operands
+            for word in files or (["."] if name in ("ls", "rg") else []):
+                if (path := _resolved(word, folder)) == "/":
+                    raise NeedsAllOfBash("the path /")
+                if path != "/dev/null":
+                    yield "Edit" if writes else "Read", path, folder != start
         for operator, target in part.redirections:
             if is_harmless(operator, target) or target.text == "/dev/null":
                 continue
-            if folder != start or target.expansions or target.text.startswith("~"):
+            if folder != start or target.expansions or target.text.startswith(("~", "/dev/")):
                 raise NeedsAllOfBash("a redirection to a path that Claude Code cannot check")
             yield "Read" if operator == "<" else "Edit", _resolved(target.text, folder), True
         if name == "cd":
@@ -203,10 +220,40 @@ def _resolved(word: str, folder: str) -> str:
     return posixpath.normpath(posixpath.join(folder, path))
 
 
+def exact_rule(command: str) -> str | None:
+    """Claude Code also allows a line that a rule spells out, unless it checks a path in it.
+
+    None too if the line has an argument that could be a secret.
+    """
+    if not command.strip() or not re.fullmatch(r"""(?:[\w ./$?:;|='"+-]|&&){1,120}""", command):
+        return None
+    for part in shell.Line(command).commands:
+        words = [word.source for word in part.words if word.source not in ("do", "done")]
+        name = words[0] if words else ""
+        start = _start(words)
+        if start != words[: len(start)]:
+            return None
+        arguments = words[len(start) :]
+        if name in ("cd", "sed", *_WRITE_FILES) or any(
+            re.match(r"\W?(/|\.\.)", w) for w in arguments
+        ):
+            return None
+        pattern = (
+            _PLAIN_WORD if name in (".", "find", "for", "source") else r'"?\$[\w?]+"?|-\w|--[a-z-]+'
+        )
+        if not all(re.fullmatch(pattern, word) for word in arguments):
+            return None
+    return f"Bash({command.strip()})"
+
+
 def outline(command: str) -> str:
     """The line without its arguments, which may hold secrets."""
+    parts = shell.Line(re.sub(r"(?s)(<<[^\n]*).*", r"\1", command[:500])).commands
+    # The commands of a substitution come first, though they are part of an argument.
+    words_and_targets = (w for p in parts for w in (*p.words, *(to for _, to in p.redirections)))
+    inner = " ".join(each for word in words_and_targets for each in word.expansions)
     shown = []
-    for part in shell.Line(re.sub(r"(?s)(<<[^\n]*).*", r"\1", command[:500])).commands[:6]:
+    for part in [part for part in parts if part.source not in inner][:6]:
         words = [word.source for word in part.words]
         keywords = [word for word in words[:1] if word in ("do", "else", "if", "then")]
         start = [*keywords, *_start(words[len(keywords) :])]

@@ -1,9 +1,10 @@
 """From the calls of a job's past runs to the narrowest readable tool list that covers them."""
 
+import json
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from nestguard.policy import commands, rules, suggestions
@@ -14,6 +15,8 @@ from nestguard.policy.rules import Rule
 # With more rules than this for one folder's entries, the folder is named in their place.
 MAX_RULES_PER_FOLDER = 3
 MAX_DOMAINS = 10
+# With more lines than this that fit only a rule of their own, tomorrow will bring another.
+MAX_EXACT_RULES = 3
 MAX_NOTES = 8
 # nestguard or Claude Code adds these where they are needed.
 _NEED_NO_LISTING = (STATUS_TOOL, "StructuredOutput")
@@ -28,6 +31,14 @@ class Proposal(NamedTuple):
     # One sentence on what it rests on.
     summary: str
 
+    @property
+    def note_lines(self) -> list[str]:
+        return [f"Note: {note}." for note in self.notes]
+
+    @property
+    def as_toml(self) -> str:
+        return f"allowed_tools = {json.dumps(self.rules, ensure_ascii=False)}"
+
 
 class Needs:
     """What the calls of one job need."""
@@ -38,6 +49,7 @@ class Needs:
         # Their paths are relative to the folder of the call's own run.
         self._rules: set[str] = set()
         self._needing_bash: dict[str, str] = {}
+        self._exact: set[str] = set()
         self._folder = ""
 
     def add_run(self, folder: str) -> None:
@@ -65,34 +77,45 @@ class Needs:
         try:
             self._rules.update(suggestions.rules_for_command(command, shell_folder, folder, ()))
         except commands.NeedsAllOfBash as reason:
-            if str(reason) not in self._needing_bash:
+            exact = commands.exact_rule(command)
+            if exact and len(self._exact | {exact}) <= MAX_EXACT_RULES:
+                self._exact.add(exact)
+            elif str(reason) not in self._needing_bash:
                 self._needing_bash[str(reason)] = commands.outline(command)
 
     def proposal(self, home: str, is_complete: bool) -> Proposal:
         listed = _tidied(self._valid_rules(), self._folder, home)
         narrow = [rule for rule in listed if rule.startswith("Bash(")]
-        notes = [
-            f"all of Bash is needed for `{outline}`, which has {reason}"
-            for reason, outline in list(self._needing_bash.items())[:3]
-        ]
-        if notes and narrow:
-            notes.append(f"the other commands need only {', '.join(narrow[:20])}")
-        if notes or "Bash" in listed:
+        if self._needing_bash or "Bash" in listed:
             listed = sorted({"Bash", *listed} - {*narrow})
-        elif wide := [r for r in narrow if commands.runs_anything(str(Rule.of(r).spec).split())]:
-            notes.append(f"{', '.join(wide)} can run any command, much like all of Bash")
+            notes = list(self._notes_on_all_of_bash(narrow))
+        else:
+            listed = sorted([*listed, *self._exact])
+            notes = list(self._notes_on_rules(narrow))
         if any(rule.startswith(("Bash(claude ", "Bash(nestguard ")) for rule in narrow):
             notes.append(
                 "it starts other runs; put the tools that only they need in delegate_tools"
             )
-        return Proposal(
-            listed, self.runs, [*notes, *self.notes][:MAX_NOTES], self._summary(is_complete)
-        )
+        notes = [*notes, *self.notes][:MAX_NOTES]
+        return Proposal(listed, self.runs, notes, self._summary(listed, is_complete))
 
-    def _summary(self, is_complete: bool) -> str:
+    def _notes_on_all_of_bash(self, narrow: Sequence[str]) -> Iterator[str]:
+        for reason, outline in list(self._needing_bash.items())[:3]:
+            yield f"all of Bash is needed for `{outline}`, which has {reason}"
+        if narrow:
+            more = " and more" if narrow[20:] or self._exact else ""
+            yield f"the other commands need only {', '.join(narrow[:20])}{more}"
+
+    def _notes_on_rules(self, narrow: Sequence[str]) -> Iterator[str]:
+        if wide := [r for r in narrow if commands.runs_anything(str(Rule.of(r).spec).split())]:
+            yield f"{', '.join(wide)} can run any command, much like all of Bash"
+        for rule in sorted(self._exact):
+            yield f"{rule} allows only this exact line; other forms of it need all of Bash"
+
+    def _summary(self, listed: Sequence[str], is_complete: bool) -> str:
         runs = "1 past run" if self.runs == 1 else f"{self.runs} past runs"
         basis = f"The list rests on {runs if is_complete else f'the newest {runs}'} of this prompt"
-        return f"{basis}." if self._rules or self._needing_bash else f"{basis}, with no tool calls."
+        return f"{basis}." if listed else f"{basis}, which needed no tool."
 
     def _valid_rules(self) -> list[str]:
         valid: list[str] = []

@@ -79,12 +79,13 @@ def rules_for_command(
     missing = [part for part in parts if part.words and not part_allowed(part, allowed)]
     main = [part for part in missing if not commands.is_companion(part)]
     found = [commands.rule_for(part) for part in main or missing]
-    for tool, path, is_redirected in commands.checked_paths(parts, shell_folder):
+    for tool, path, always_needs_rule in commands.checked_paths(parts, shell_folder):
         if not f"{path}/".startswith(f"{cwd}/"):
             fixed, *wildcard = re.split(r"/[^/]*[*?\[]", path, maxsplit=1)
             found.append(_for_path(tool, fixed or "/", cwd, "**" if wildcard else ""))
-        elif is_redirected:
-            found.append(_for_file(tool, path, cwd))
+        elif always_needs_rule:
+            # A narrower Read rule would put the rest of the folder out of reach.
+            found.append("Read(./**)" if tool == "Read" else _for_file(tool, path, cwd))
     if not found:
         raise commands.NeedsAllOfBash("no command")
     return list(dict.fromkeys(found))

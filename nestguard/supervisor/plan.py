@@ -24,6 +24,7 @@ from nestguard.supervisor.bounds import bounded, max_depth_of
 from nestguard.supervisor.call import Call, callers_folder, locate, new_run
 from nestguard.supervisor.git import worktrees
 from nestguard.supervisor.process import env
+from nestguard.supervisor.proposing import with_proposal
 from nestguard.supervisor.request import Prompt, Request, StopHandle
 from nestguard.supervisor.tool_lists import listed_tools, permissions_of, tools_of
 from nestguard.supervisor.work import asked_by, default_task, whole_prompt, work_of
@@ -252,6 +253,10 @@ def _command_line(call: Call, *, lacks_prompt: bool = False) -> CommandLine:
     line = CommandLine([*schema, *arguments.parse(job.claude_args).flags, *own.flags], own.words)
     if attempt and attempt.is_retry:
         line = line.for_another_start()
+    if flag_text := arguments.bypassing_flag(line):
+        problem = f"{flag_text} bypasses the tool list, so remove it"
+        if refusal := with_proposal(call, line, problem):
+            raise refusal
     arguments.check(line)
     for flag in own.flags:
         if flag.name in arguments.NEED_ALL_OF_BASH:

@@ -12,13 +12,46 @@ from nestguard.policy.outcomes import Cause, Refusal, UsageError
 from nestguard.policy.runs import Permissions
 from nestguard.supervisor.call import Call
 from nestguard.supervisor.process import env
+from nestguard.supervisor.proposing import with_proposal
 
 
 def listed_tools(call: Call, on_the_line: Sequence[str] = ()) -> list[str] | None:
+    """The call's own list, or else its job's."""
     given = call.options.allowed_tools
-    if given is None and not on_the_line:
-        return call.job.allowed_tools and call.anchored(call.job.allowed_tools)
-    return call.anchored(rules.parse([*(given or ()), *on_the_line]))
+    if given is not None or on_the_line:
+        return call.anchored(rules.parse([*(given or ()), *on_the_line]))
+    if "allowed_tools" not in call.settings.stated(call.run.label):
+        return None
+    return call.job.allowed_tools and call.anchored(call.job.allowed_tools)
+
+
+def _default_tools(call: Call, level: int) -> list[str] | None:
+    """The list of the level or of the whole file, as far as the parent has its tools."""
+    default = call.settings.job("", level).allowed_tools
+    if not default:
+        return default
+    return rules.common(call.anchored(default), call.inherited.ceiling)
+
+
+def _with_defaults(call: Call) -> tuple[Call, list[str] | None]:
+    """For a `claude` with no list. It may hand down the defaults of the levels below it."""
+    allow = _default_tools(call, call.run.level)
+    if allow is None:
+        return call, None
+    wanted = call.anchored(call.job.allowed_tools or [])
+    if wanted and not allow:
+        return call, wanted  # It is refused as too wide, since it could do nothing.
+    missing = [rule for rule in wanted if not rules.within(rule, allow)]
+    if missing and wanted != call.anchored(call.settings.values.get("allowed_tools", [])):
+        call.notices.append(
+            f"the parent lacks {', '.join(rules.relative(missing, call.run.cwd))} of "
+            f"[levels.{call.run.level}]; add that to the parent's delegate_tools"
+        )
+    if not call.job.delegate_tools:
+        levels = range(call.run.level + 1, call.run.max_depth + 1)
+        below = [rule for level in levels for rule in _default_tools(call, level) or ()]
+        call = call._replace(job=call.job._replace(delegate_tools=below))
+    return call, allow
 
 
 def permissions_of(call: Call, tools: list[str] | None, denied: Sequence[str] = ()) -> Permissions:
@@ -59,12 +92,14 @@ class Tools(NamedTuple):
 
 def tools_of(call: Call, line: CommandLine) -> Tools:
     allow = listed_tools(call, line.values("--allowedTools"))
+    if allow is None:
+        call, allow = _with_defaults(call)
     named = [value for value in line.values("--tools") if value != "default"]
     is_plain = allow is None and call.request.adopted
     if is_plain:
         allow, offered = plain.tools(call.run.cwd, line, env.inherited_env(), call.inherited)
     elif allow is None and not named:
-        raise Refusal(
+        raise with_proposal(call, line, "no tool list was given") or Refusal(
             Cause.TOOLS,
             'no tool list was given; add --allowedTools "Read" (or "" for none), '
             f"or allowed_tools to [jobs.{call.run.label}]",
