@@ -31,7 +31,7 @@ LEVELS = (
     ("dept-publishing", "Plan the release"),
     ("boss", "Finish the e-book"),
     ("editor", "Edit the chapters"),
-    ("epub-worker", "Build the EPUB"),
+    ("epub-worker", "Build it"),
     ("one-too-many", "Help me"),
 )
 CHECK = "#!/bin/sh\ntest -f fixed || { echo 3 tests failed; exit 1; }\n"

@@ -26,7 +26,7 @@ def test_the_demo_uses_nothing_of_the_users(offline):
         assert words in done.stdout
     assert "epub-worker@L5" in done.stdout.partition("$ nestguard costs")[2]
     # A row of the widest table, whole on one line.
-    assert re.search(r"epub-worker@L5 \(checked again\) +ok .* \w{12}\n", done.stdout)
+    assert re.search(r"epub-worker@L5: Build it \(checked again\) +ok .* \w{12}\n", done.stdout)
     assert "ceo@L1: Publish the book (resumed)" in done.stdout
     assert "Reusing 1 finished run saved $0.31" in done.stdout
     assert max(map(len, done.stdout.splitlines())) <= 100
