@@ -80,6 +80,24 @@ def make_plan(ledger: Ledger, request: Request, ancestors: Sequence[Run], stop: 
     return plan._replace(notices=tuple(call.notices))
 
 
+def with_late_prompt(ledger: Ledger, plan: Plan) -> Plan:
+    """Once a job's `when` has passed, since that may have written its prompt file."""
+    request, wrapped = plan.request, plan.request.wrapped
+    if not _has_late_prompt(request, plan.settings):
+        return plan
+    call = (wrapped or request)._replace(when=None, read_prompt=None)
+    late = make_plan(ledger, call, plan.ancestors, StopHandle())
+    return plan._replace(
+        request=request._replace(wrapped=wrapped and wrapped._replace(read_prompt=late.prompt)),
+        run=plan.run._replace(work=late.run.work, task=late.run.task),
+        prompt=late.prompt,
+    )
+
+
+def _has_late_prompt(request: Request, settings: Settings) -> bool:
+    return request.when is not None and bool(settings.job(request.label).prompt_file)
+
+
 def _with_sandbox(call: Call, plan: Plan) -> Plan:
     run = sandboxing.confined(plan.run, call.ancestors, call.options, call.settings)
     if plan.launch and sandboxing.is_in_one(run):
@@ -271,6 +289,8 @@ def _prompt(call: Call, line: CommandLine, deadline: float, stop: StopHandle) ->
         return request.attempt.prompt
     if request.read_prompt:
         return request.read_prompt
+    if _has_late_prompt(request, call.settings):
+        return prompt.of_text(f"(the text of {call.job.prompt_file}, after `when` has run)")
     given, piped = prompt.given_prompt(request, line, call.ancestors), ""
     if given is None and prompt.may_stream(request, line):
         data, is_complete = prompt.start_stream(call.inherited)

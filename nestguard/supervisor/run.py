@@ -132,7 +132,7 @@ def _plan_and_run(ledger: Ledger, request: Request, stop: StopHandle, listener: 
     if request.options.dry_run:
         return result_of(plan.run, OK, None)._replace(plan=described, notices=plan.notices)
     if plan.attempts > 1:
-        return run_attempts(ledger.home, plan, stop, listener, partial(_plan_and_run, ledger))
+        return run_attempts(ledger, plan, stop, listener, partial(_plan_and_run, ledger))
     return _live(ledger, plan, stop, listener)
 
 

@@ -8,6 +8,7 @@ from nestguard.policy.outcomes import SKIPPED, Cause, RunError, worst
 from nestguard.policy.runs import unresolved
 from nestguard.supervisor import stored
 from nestguard.supervisor.monitor import Supervisor
+from nestguard.supervisor.plan import with_late_prompt
 from nestguard.supervisor.resolution import settled_children
 from nestguard.supervisor.runners.command import run_when
 from nestguard.supervisor.sweep import process_tree
@@ -33,3 +34,5 @@ def require_work(supervisor: Supervisor) -> None:
         raise RunError(SKIPPED)
     if done.code:
         raise RunError(done.failure(Cause.WHEN, f", from its `when`: {line}"))
+    plan = supervisor.plan = with_late_prompt(ledger, supervisor.plan)
+    supervisor.update(work=plan.run.work, task=plan.run.task)

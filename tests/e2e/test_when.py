@@ -109,3 +109,15 @@ def test_a_wrong_when_is_found_before_it_runs(offline):
     assert "jobs.poll.when: write a shell line" in in_process(offline, "job", "list").stderr
     configure(offline, "[jobs.poll]\nwhen = './gone.sh'\ncommand = 'true'\nschedule = '@daily'")
     assert "gone.sh was not found" in in_process(offline, "job", "install", "poll").stderr
+
+
+@pytest.mark.parametrize("attempts", [1, 2])
+def test_the_prompt_file_is_read_after_when(offline, attempts):
+    more = f"prompt_file = 'p.md'\nallowed_tools = []\nattempts = {attempts}\nverify = 'test -e ok'"
+    assert job(offline, "test -s p.md", more).returncode == 0
+    write(offline.project / "p.md", "yesterday's work")
+    assert job(offline, "echo new work > p.md", more).returncode == 1
+    assert [each.prompt.split("\n")[0] for each in offline.api.requests] == ["new work"] * attempts
+    write(offline.project / "ok", "")
+    assert offline.nestguard("continue", "poll").returncode == 0
+    assert len(offline.api.requests) == attempts

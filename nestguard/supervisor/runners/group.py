@@ -6,11 +6,12 @@ import os
 from collections.abc import Callable
 
 from nestguard.config import paths
+from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Cause, Outcome, RunError, Verdict
 from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor import prompt, status
 from nestguard.supervisor.monitor import Supervisor
-from nestguard.supervisor.plan import Plan, checks_of
+from nestguard.supervisor.plan import Plan, checks_of, with_late_prompt
 from nestguard.supervisor.process.spawn import Worker
 from nestguard.supervisor.request import Attempt, Listener, Prompt, Request, StopHandle
 from nestguard.supervisor.result import Result, spoken_for
@@ -66,23 +67,26 @@ def _passes_checks(
 
 
 def run_attempts(
-    home: str, plan: Plan, stop: StopHandle, listener: Listener, supervise: Supervise
+    ledger: Ledger, plan: Plan, stop: StopHandle, listener: Listener, supervise: Supervise
 ) -> Result:
     """`--attempts`: runs of one task, inside a group that holds their shared limits."""
     request = plan.request._replace(work=plan.run.work)
     options = request.options._replace(task=plan.run.task)
+    home = ledger.home
     tried: list[Result] = []
 
     def body(group: Run, handle: StopHandle) -> Verdict:
+        ready = with_late_prompt(ledger, plan)
         each = request._replace(
-            options=options.for_member(),
+            options=options.for_member()._replace(task=ready.run.task),
+            work=ready.run.work,
             parent=group.id,
             exclusive=False,
             when=None,
             continues=None,
             grants=None,
         )
-        attempt = Attempt(plan.attempts, plan.prompt, [])
+        attempt = Attempt(plan.attempts, ready.prompt, [])
         while True:
             last = supervise(each._replace(attempt=attempt), handle, listener)
             if tried and last.outcome is Outcome.REFUSED:
@@ -90,7 +94,7 @@ def run_attempts(
             tried.append(last)
             if not _is_worth_retrying(last, plan.attempts) or handle.verdict:
                 break
-            attempt = attempt._replace(prompt=_told_why(plan.prompt, last), is_retry=True)
+            attempt = attempt._replace(prompt=_told_why(ready.prompt, last), is_retry=True)
         with contextlib.suppress(OSError):
             os.link(paths.answer_file(home, tried[-1].run_id), paths.answer_file(home, group.id))
         return spoken_for(tried[-1])
