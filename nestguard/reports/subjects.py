@@ -34,7 +34,12 @@ class Subjects:
     def of(self, listed: Sequence[Run]) -> dict[str, str]:
         """By id, each on one line. Empty for a group, and for a pruned run that has no item."""
         size = min(MAX_BYTES, max(MIN_BYTES, TOTAL_BYTES // max(1, len(listed))))
-        for run in listed:
+        first_attempts: dict[str | None, str] = {}
+        for run in sorted(listed, key=lambda each: each.created):
+            # A retry's prompt differs only in the reason for the retry.
+            first = first_attempts.setdefault(run.parent, run.id) if run.max_attempts > 1 else ""
+            if self._known.get(first):
+                self._known[run.id] = self._known[first]
             if run.id not in self._known and run.kind is not Kind.GROUP:
                 if run.action is Action.RESUME:  # Its own prompt only asks it to go on.
                     text = run.subject or self._known.get(run.continues, "")
