@@ -25,7 +25,7 @@ _CHARS_PER_CALL = 100
 
 _MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
-_DATE = re.compile(
+_DATE = (
     r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? )?"
     r"(?:\d{4}[-/.年]\d\d?(?:[-/.月]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4}|20\d\d[01]\d[0-3]\d"
     rf"|{_MONTH} \d{{4}}|{_MONTH} {_DAY}|{_DAY} {_MONTH})"
@@ -65,7 +65,7 @@ def _without_guarded(proposal: Proposal) -> Proposal:
 
 def _comparable(prompt: str) -> str:
     """Without what differs between two runs of one job: dates and white space."""
-    return _DATE.sub("\1", " ".join(prompt.split()))
+    return re.sub(_DATE, "\1", " ".join(prompt.split()))
 
 
 def _same_folder(path: str) -> str:

@@ -8,6 +8,7 @@ from nestguard.policy import shell
 from nestguard.policy.permissions import is_harmless
 
 MAX_COMMAND_CHARS = 10_000
+_MAX_RULE_WORDS = 30
 
 # Claude Code runs these by itself after an allowed command.
 _FILTERS = {"head", "sort", "tail", "wc"}
@@ -118,7 +119,7 @@ def is_companion(part: shell.Command) -> bool:
 def rule_for(part: shell.Command) -> str:
     """A rule for its program and subcommand, with none of the arguments."""
     words = [word.source for word in part.words]
-    start = _start(words)
+    start = _start(words[:_MAX_RULE_WORDS])
     if not start:
         raise NeedsAllOfBash("a program whose name cannot stand in a rule")
     # After another wildcard, ` *` no longer matches a command without arguments.

@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from nestguard.policy.rules import Rule
 # With more rules than this for one folder's entries, the folder is named in their place.
 MAX_RULES_PER_FOLDER = 3
 MAX_DOMAINS = 10
+# The same for one program, and for the home folder and those above it.
+MAX_SIMILAR_RULES = 25
 # With more lines than this that fit only a rule of their own, tomorrow will bring another.
 MAX_EXACT_RULES = 3
 MAX_NOTES = 8
@@ -131,6 +133,8 @@ def _tidied(listed: Sequence[str], folder: str, home: str) -> list[str]:
     others = {rule for rule in listed if not rule.startswith(("Read(", "Edit("))}
     if sum(rule.startswith("WebFetch(") for rule in others) > MAX_DOMAINS:
         others.add("WebFetch")  # Tomorrow it will follow other links.
+    programs = Counter(rule.split()[0] for rule in others if rule.startswith("Bash("))
+    widened = {f"{start} *)" for start, count in programs.items() if count > MAX_SIMILAR_RULES}
     paths = [Rule.of(rule) for rule in rules.anchored(sorted({*listed} - others), folder, home)]
     if any(rule.tool == "Read" for rule in paths):
         # One Read rule would put the rest of the folder out of reach.
@@ -139,7 +143,7 @@ def _tidied(listed: Sequence[str], folder: str, home: str) -> list[str]:
     for tool in ("Edit", "Read"):
         specs = {_for_any_day(str(spec), tops) for each, spec in paths if each == tool}
         others.update(str(Rule(tool, spec)) for spec in _by_folder(specs, tops[1]))
-    kept = [suggestions.shortened(rule, folder) for rule in _widest(others)]
+    kept = [suggestions.shortened(rule, folder) for rule in _widest(others | widened)]
     return sorted(rule.replace(f"({tops[1]}/", "(~/", 1) for rule in kept)
 
 
@@ -158,7 +162,8 @@ def _by_folder(specs: set[str], home: str) -> set[str]:
             if len(names := spec.removesuffix("/**").split("/")) > depth:
                 below["/".join(names[:depth])].add(spec)
         for folder, entries in below.items():
-            if len(entries) > MAX_RULES_PER_FOLDER and not f"{home}/".startswith(f"{folder}/"):
+            holds_home = f"{home}/".startswith(f"{folder}/")
+            if len(entries) > (MAX_SIMILAR_RULES if holds_home else MAX_RULES_PER_FOLDER):
                 specs -= entries
                 specs.add(f"{folder}/**")
     return specs

@@ -5,6 +5,7 @@ import os
 import shlex
 import time
 
+from nestguard.claude import history
 from nestguard.claude.arguments import CommandLine
 from nestguard.config import prompts
 from nestguard.config.text import MAX_TEXT_BYTES, decode
@@ -21,8 +22,6 @@ def with_proposal(call: Call, line: CommandLine, problem: str) -> Refusal | None
     """None without a history, and for a model, which must not learn of the owner's sessions."""
     if parent.calling_model(call.ancestors):
         return None
-    from nestguard.claude import history  # It takes 6 ms to load.
-
     label, wanted = call.run.label, []
     with contextlib.suppress(Refusal):  # An unreadable prompt is reported once the list is there.
         given, piped = prompt.given_prompt(call.request, line, call.ancestors), _piped(call)

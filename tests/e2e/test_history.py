@@ -121,6 +121,7 @@ def test_a_list_comes_from_the_option_the_job_the_level_or_the_top(offline):
     top = 'allowed_tools = "Glob"\n[jobs.a]\nallowed_tools = "Grep"\n'
     configure(offline, top)
     assert "Glob" in allowed("b")
+    assert offline.nestguard("mcp", "--label", "b", input="").returncode == 0
     configure(offline, f'{top}[levels.1]\nallowed_tools = "Read"')
     assert "Read" in allowed("b") and "Grep" in allowed("a")
     assert "Edit" in allowed("a", "--allowedTools", "Edit")

@@ -106,6 +106,7 @@ def test_the_summary_says_when_older_runs_were_left_out(tmp_path, monkeypatch):
         (["git log", "mysql -phunter2 $DB"], "Bash", "needed for `mysql ...`"),
         (["find . -name old -delete"], "Bash(find . -name old -delete)", "only this exact line"),
         ([f"ls $A{n}" for n in range(4)], "Bash", "needed for `ls ...`"),
+        ([f"sh job{n}.sh" for n in range(99)], "Bash(sh *)", "can run any command"),
         (["git push -f origin"], "Bash(git push *)", "force-pushed"),
         ([("CronCreate", {})], "", "never offers"),
         (
