@@ -24,6 +24,10 @@ def launchctl(verb, target, plist=None):
         if label in loaded or label in state["disabled"] or os.stat(plist).st_mode & 0o022:
             return 5
         loaded[label] = "running"
+    elif verb == "print-disabled":
+        print("\n".join(f'\t"{each}" => disabled' for each in state["disabled"]))
+    elif verb == "disable":
+        state["disabled"].append(label)
     elif verb == "enable":
         state["disabled"] = [each for each in state["disabled"] if each != label]
     elif label not in loaded:
@@ -33,6 +37,8 @@ def launchctl(verb, target, plist=None):
         loaded[label] = "leaving"
     elif loaded[label] == "leaving":
         del loaded[label]
+    elif label in state.get("busy", ()):
+        print("\tstate = running\n\tpid = 4242")
     return 0
 
 
@@ -41,13 +47,19 @@ def systemctl(verb, *rest):
     if verb == "daemon-reload":
         state["known"] = os.listdir(folder)
     elif verb in ("is-active", "is-enabled"):
+        if verb == "is-enabled":
+            print("disabled" if rest[-1] in state["disabled"] else "enabled")
+        else:
+            print("activating" if rest[-1] in state.get("busy", ()) else "inactive")
         return 0 if rest[-1] in loaded else {"is-active": 3, "is-enabled": 1}[verb]
     elif not os.path.exists(os.path.join(folder, rest[-1])):
         return 1
     elif verb == "disable":
         loaded.pop(rest[-1], None)
+        state["disabled"].append(rest[-1])
     elif (verb, rest[0]) == ("enable", "--now") and rest[-1] in state["known"]:
         loaded[rest[-1]] = "running"
+        state["disabled"] = [each for each in state["disabled"] if each != rest[-1]]
     else:
         return 1
     return 0

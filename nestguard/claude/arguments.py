@@ -78,6 +78,16 @@ class Flag(NamedTuple):
         """In a form that cannot swallow the argument after it."""
         return [f"{self.name}={value}" for value in self.values] or [self.name]
 
+    @property
+    def is_bypass(self) -> bool:
+        """Whether it lets the model use tools that no list names."""
+        if self.name == "--permission-mode":
+            return self.values in (("auto",), ("bypassPermissions",))
+        return self.name == "--dangerously-skip-permissions"
+
+
+ACCEPT_EDITS = Flag("--permission-mode", ("acceptEdits",))
+
 
 class CommandLine(NamedTuple):
     flags: list[Flag]

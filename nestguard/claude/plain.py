@@ -7,7 +7,7 @@ import re
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
-from nestguard.claude.arguments import CommandLine
+from nestguard.claude.arguments import ACCEPT_EDITS, CommandLine, Flag
 from nestguard.claude.permissions import read_settings, texts, user_folder
 from nestguard.claude.tools import SERVER
 from nestguard.config.text import read_text
@@ -45,6 +45,18 @@ def _folders(cwd: str, line: CommandLine) -> list[str]:
 
 def _edit_rules(cwd: str, line: CommandLine) -> list[str]:
     return [str(rules.path_rule("Edit", folder, "**")) for folder in _folders(cwd, line)]
+
+
+def with_list(cwd: str, line: CommandLine, listed: Sequence[str]) -> CommandLine:
+    """With `listed` in the place of a bypass or of a missing list."""
+    flags = [flag for flag in line.flags if not flag.is_bypass and flag != ACCEPT_EDITS]
+    if any(flag.is_bypass for flag in line.flags) or not line.has("--allowedTools"):
+        flags = [flag for flag in flags if flag.name != "--allowedTools"]
+    elif ACCEPT_EDITS in line.flags:
+        listed = rules.common([*_edit_rules(cwd, line), *_FILE_COMMANDS], listed)
+    else:
+        return line
+    return line._replace(flags=[*flags, Flag("--allowedTools", tuple(listed) or ("",))])
 
 
 def check_mode(

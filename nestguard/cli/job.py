@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import sys
 
 import click
 
@@ -84,12 +86,45 @@ def _require_a_choice(names: tuple[str, ...], everything: bool) -> None:
         raise click.UsageError("name a job, or give --all")
 
 
+@job_command.command("import")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("--write", is_flag=True, help="Also add the tables to nestguard.toml.")
+def import_jobs(paths: tuple[str, ...], write: bool) -> None:
+    """Print job tables for launch agents, systemd units and crontab lines.
+
+    By default it reads your own that start claude. A PATH is a file or a folder. Tool lists come
+    from the past runs that Claude Code has saved. Secrets are not copied.
+    """
+    from nestguard.jobs.importing import drafts, finding  # `job run` needs no parser of scripts.
+
+    with contextlib.ExitStack() as stack:
+        if write:
+            stack.enter_context(settled_ledger(owner_command="job import --write"))
+            stack.enter_context(drafts.lock())
+        found = finding.named(paths) if paths else finding.own()
+        tables = drafts.tables_for(found, Settings.for_folder())
+        texts = [table.text(name) for name, table in tables.items()]
+        file = drafts.target_file() if write else None
+        if file and texts:
+            drafts.append(file, texts)
+    click.echo("\n".join(texts).encode(), nl=False)
+    for line in (*found.remarks, *drafts.summary(tables, found, file)):
+        diagnostics.say("info", line)
+    for error in found.errors:
+        diagnostics.say("error" if paths else "warning", error)
+    if paths and found.errors:
+        sys.exit(1 if found.agents else 2)
+
+
 @job_command.command("install")
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option("--all", "everything", is_flag=True, help="Every job that has a schedule.")
+@click.option("--replace", is_flag=True, help="Turn off each job's old agent, and keep its file.")
 @_scheduler_option
-def install(names: tuple[str, ...], everything: bool, scheduler: str | None) -> None:
+def install(names: tuple[str, ...], everything: bool, replace: bool, scheduler: str | None) -> None:
     """Hand jobs to launchd or systemd. Repeat it after a schedule changes."""
+    from nestguard.jobs.importing import finding, origins, replacing
+
     _require_a_choice(names, everything)
     settings, target = Settings.for_folder(), installing.scheduler(scheduler)
     chosen = [catalog.named(settings, name) for name in names] or catalog.scheduled(settings)
@@ -97,9 +132,17 @@ def install(names: tuple[str, ...], everything: bool, scheduler: str | None) -> 
         raise UsageError('no job has a schedule; add one, such as schedule = "0 7 * * 3"')
     with settled_ledger(owner_command="job install") as ledger:
         units = installing.checked_units(ledger, settings, chosen, target)
-    for unit in units:
-        state = "installed" if target.install(unit) else "unchanged"
-        click.echo(f"{state} {unit.name} ({target.paths(unit.name)[-1]})")
+    doubles = origins.Doubles(settings, finding.own().agents)
+    replaced = {
+        name: [double for double in doubles.of(name) if replace and double.can_be_replaced]
+        for name in chosen
+    }
+    for step in replacing.install(target, units, replaced):
+        click.echo(step)
+    for name in chosen:
+        for double in doubles.of(name):
+            if double not in replaced[name]:
+                diagnostics.say("warning", f"{name} runs twice: {double.text}; {double.fix}")
     warnings = (text for unit in units for text in installing.missing_variables(settings, unit))
     for text in dict.fromkeys(warnings):
         diagnostics.say("warning", text)

@@ -17,7 +17,9 @@ from nestguard.config import platform
 from nestguard.config.load import find_files
 from nestguard.config.settings import Settings
 from nestguard.config.text import read_text
-from nestguard.jobs import bypasses, catalog, installing, old_agents, overview, tool_use
+from nestguard.jobs import bypasses, catalog, installing, overview, tool_use
+from nestguard.jobs.importing import finding
+from nestguard.jobs.importing.origins import Doubles
 from nestguard.jobs.launchd import Launchd
 from nestguard.jobs.overview import JobStatus
 from nestguard.jobs.scheduler import SCHEDULE_VARIABLE, Scheduler, Unit, ask, log_folder
@@ -303,7 +305,7 @@ class _JobChecks:
     def __init__(self, ledger: Ledger, settings: Settings, logins: _Logins) -> None:
         self._ledger, self._settings, self._logins = ledger, settings, logins
         self._units = installing.installed()
-        self._agents = list(old_agents.others())
+        self._doubles = Doubles(settings, finding.own().agents)
 
     def findings(self) -> list[Finding]:
         """What holds for several jobs is said once."""
@@ -323,9 +325,8 @@ class _JobChecks:
                 for problem in list(self._job(job)) or [_Problem("ok", text)]:
                     yield job.name, problem
         for name in self._settings.job_names:
-            if command := self._settings.job(name).command:
-                for text, fix in bypasses.find(command, catalog.folder_of(self._settings, name)):
-                    yield name, _Problem("warning", text, fix)
+            for text, fix in bypasses.find(self._settings, name):
+                yield name, _Problem("warning", text, fix)
         for name, (_, unit) in self._units.items():
             is_here = installing.is_from(unit, self._settings.files)
             if (is_here and name not in scheduled) or not os.path.exists(unit.config):
@@ -387,11 +388,9 @@ class _JobChecks:
 
     def _duplicates(self, job: JobStatus) -> Iterator[_Problem]:
         result = "it runs twice" if job.scheduler else "it would run twice if installed"
-        for agent in self._agents:
-            if agent.runs(self._settings, job.name):
-                level: Level = "error" if job.scheduler and agent.calls_claude else "warning"
-                text = f"{agent.path} seems to run it too, so {result}"
-                yield _Problem(level, text, agent.removal)
+        level: Level = "error" if job.scheduler else "warning"
+        for double in self._doubles.of(job.name):
+            yield _Problem(level, f"{double.text}, so {result}", double.fix)
 
     def _privacy(self, job: JobStatus) -> Iterator[_Problem]:
         if Launchd.name not in (platform.scheduler_name(), job.scheduler):

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import os
 import plistlib
+import re
 import subprocess
 import time
 from pathlib import Path
+from shlex import quote
 
 from nestguard.config import paths
-from nestguard.jobs.scheduler import MARK, STOP_SECONDS, Scheduler, Unit, log_file, log_folder, slug
+from nestguard.jobs.scheduler import (
+    MARK,
+    STOP_SECONDS,
+    Scheduler,
+    SchedulerError,
+    Unit,
+    log_file,
+    log_folder,
+    slug,
+)
 from nestguard.policy import schedules
 from nestguard.supervisor import wait_until
 
@@ -78,10 +89,42 @@ class Launchd(Scheduler):
         self.require(done)
 
     def unload(self, job: str) -> None:
-        done = self.call("bootout", self._target(job))
+        self._boot_out(self._target(job))
+
+    def _boot_out(self, target: str) -> None:
+        done = self.call("bootout", target)
         self.require(done, *_NOT_LOADED, *_NO_GUI_DOMAIN, *_IN_PROGRESS)
         # bootout returns before the label is gone.
-        wait_until(lambda: not self.is_loaded(job), time.monotonic() + BOOTOUT_SECONDS)
+        deadline = time.monotonic() + BOOTOUT_SECONDS
+        wait_until(lambda: self.call("print", target).returncode != 0, deadline)
+
+    def is_running(self, label: str) -> bool:
+        said = self.call("print", f"{self.domain}/{label}").stdout
+        return re.search(r"(?m)^\s*pid = \d", said) is not None
+
+    def is_off(self, label: str) -> bool:
+        # Before macOS 13 the word was "true".
+        disabled = rf'"{re.escape(label)}" => (disabled|true)'
+        if not re.search(disabled, self.answer("print-disabled", self.domain)):
+            return False
+        return self.call("print", f"{self.domain}/{label}").returncode != 0
+
+    def turn_off(self, label: str) -> None:
+        # Disabling comes first, since undoing a bootout would start an agent with RunAtLoad.
+        self.require(self.call("disable", target := f"{self.domain}/{label}"))
+        try:
+            self._boot_out(target)
+        except SchedulerError:
+            self.call("enable", target)
+            raise
+
+    def how_to_turn_off(self, label: str) -> str:
+        target = quote(f"{self.domain}/{label}")
+        return f"launchctl disable {target} && launchctl bootout {target}"
+
+    def how_to_turn_on(self, label: str, path: str) -> str:
+        target = quote(f"{self.domain}/{label}")
+        return f"launchctl enable {target} && launchctl bootstrap {self.domain} {quote(path)}"
 
     def hint(self, done: subprocess.CompletedProcess[str]) -> str:
         if done.returncode in _NO_GUI_DOMAIN:

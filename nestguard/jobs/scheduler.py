@@ -164,6 +164,24 @@ class Scheduler(abc.ABC):
     def hint(self, done: subprocess.CompletedProcess[str]) -> str:
         """What to do about a call that failed."""
 
+    @abc.abstractmethod
+    def is_running(self, label: str) -> bool:
+        """This and the four methods after it are for the owner's old agents."""
+
+    @abc.abstractmethod
+    def is_off(self, label: str) -> bool:
+        """Now and after the next login. False where the scheduler does not say."""
+
+    @abc.abstractmethod
+    def turn_off(self, label: str) -> None:
+        """After a failure, it is still on."""
+
+    @abc.abstractmethod
+    def how_to_turn_off(self, label: str) -> str: ...
+
+    @abc.abstractmethod
+    def how_to_turn_on(self, label: str, path: str) -> str: ...
+
     def prepare(self, unit: Unit) -> None:  # noqa: B027
         """Make what the unit needs before it first starts."""
 
@@ -178,6 +196,13 @@ class Scheduler(abc.ABC):
                 f"cannot run {self.control[0]} ({error.strerror}); without {self.name}, "
                 "call `nestguard job run NAME` from cron"
             ) from None
+
+    def answer(self, *words: str) -> str:
+        """Empty on a machine without this scheduler."""
+        try:
+            return self.call(*words).stdout
+        except SchedulerError:
+            return ""
 
     def require(self, done: subprocess.CompletedProcess[str], *harmless: int) -> None:
         if done.returncode not in (0, *harmless):

@@ -86,6 +86,27 @@ class Systemd(Scheduler):
         if self.paths(job)[1].exists():
             self.require(self.call("disable", "--now", self._timer(job)))
 
+    def is_running(self, label: str) -> bool:
+        state = self.call("is-active", label).stdout.strip()
+        return state in ("active", "activating", "deactivating", "reloading")
+
+    def is_off(self, label: str) -> bool:
+        is_disabled = self.answer("is-enabled", label).strip() in ("disabled", "masked")
+        return is_disabled and not self.is_running(label)
+
+    def turn_off(self, label: str) -> None:
+        done = self.call("disable", "--now", label)
+        if done.returncode:
+            # It may have been disabled before it failed to stop.
+            self.call("enable", "--now", label)
+        self.require(done)
+
+    def how_to_turn_off(self, label: str) -> str:
+        return shlex.join([*self.control, "disable", "--now", label])
+
+    def how_to_turn_on(self, label: str, path: str) -> str:
+        return shlex.join([*self.control, "enable", "--now", label])
+
     def after_removal(self) -> None:
         self.require(self.call("daemon-reload"))
 

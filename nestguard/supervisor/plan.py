@@ -26,7 +26,7 @@ from nestguard.supervisor.git import worktrees
 from nestguard.supervisor.process import env
 from nestguard.supervisor.proposing import with_proposal
 from nestguard.supervisor.request import Prompt, Request, StopHandle
-from nestguard.supervisor.tool_lists import listed_tools, permissions_of, tools_of
+from nestguard.supervisor.tool_lists import listed_tools, permissions_of, tools_of, with_list_of_job
 from nestguard.supervisor.work import asked_by, default_task, whole_prompt, work_of
 
 
@@ -271,6 +271,7 @@ def _command_line(call: Call, *, lacks_prompt: bool = False) -> CommandLine:
     line = CommandLine([*schema, *arguments.parse(job.claude_args).flags, *own.flags], own.words)
     if attempt and attempt.is_retry:
         line = line.for_another_start()
+    line = with_list_of_job(call, line)
     if flag_text := arguments.bypassing_flag(line):
         problem = f"{flag_text} bypasses the tool list, so remove it"
         if refusal := with_proposal(call, line, problem):

@@ -9,7 +9,8 @@ from nestguard.claude import plain, reads
 from nestguard.claude.arguments import CommandLine
 from nestguard.policy import permissions, rules
 from nestguard.policy.outcomes import Cause, Refusal, UsageError
-from nestguard.policy.runs import Permissions
+from nestguard.policy.runs import Kind, Permissions
+from nestguard.supervisor import parent
 from nestguard.supervisor.call import Call
 from nestguard.supervisor.process import env
 from nestguard.supervisor.proposing import with_proposal
@@ -88,6 +89,21 @@ class Tools(NamedTuple):
     reads: list[str] | None
     # Whether it is a plain `claude` call that names no tools.
     is_plain: bool
+
+
+def with_list_of_job(call: Call, line: CommandLine) -> CommandLine:
+    """A plain call in a command job's script runs with the job's list, which is the owner's own."""
+    above = call.parent
+    if not (call.request.adopted and above and above.kind is Kind.EXEC and above.exclusive):
+        return line
+    if (listed := call.inherited.tools) is None or parent.calling_model(call.ancestors):
+        return line
+    changed = plain.with_list(call.run.cwd, line, listed)
+    for flag in line.flags:
+        notice = f"{flag.spelled()[0]} was dropped; the tools are those of [jobs.{above.label}]"
+        if flag not in changed.flags and flag.name != "--allowedTools":
+            call.notices[:] = dict.fromkeys([*call.notices, notice])
+    return plain.with_plan_mode(call.run.cwd, changed, env.inherited_env())
 
 
 def tools_of(call: Call, line: CommandLine) -> Tools:

@@ -1,0 +1,1 @@
+"""The owner's old launch agents, systemd units and crontab lines, and making jobs of them."""
