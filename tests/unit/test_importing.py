@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 from cronsim import CronSim
 from helpers import write
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from strategies import joined
 
@@ -178,6 +178,7 @@ PIECES = (
 
 
 @given(joined(*PIECES, most=14))
+@example("${${4\U000eedcc")
 def test_any_text_can_be_read_and_one_without_claude_calls_nothing(text):
     reading = shell.read(["/bin/sh", "-c", text], "/nowhere", {})
     assert "claude" in text or not reading.calls

@@ -12,8 +12,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from nestguard.claude import arguments, program
 from nestguard.claude.history import ANY
@@ -28,7 +27,7 @@ from nestguard.jobs.scripts.calls import (
     is_fixed,
     small_text,
 )
-from nestguard.jobs.scripts.words import Expander, between, source
+from nestguard.jobs.scripts.words import Expander, between, parse, source
 
 MAX_COMMANDS = 20_000
 MAX_DEPTH = 12
@@ -116,7 +115,7 @@ class _Shell(Expander):
         return "".join(child._visit(node, None) for node in inner)
 
     def _run_text(self, text: str, stdin: str | None) -> str:
-        root = Parser(Language(tree_sitter_bash.language())).parse(text.encode()).root_node
+        root = parse(text)
         before = len(self.reading.calls)
         output = self._run_in(self._file, root, stdin)
         if not root.has_error:
@@ -254,7 +253,7 @@ class _Shell(Expander):
             if each.type == "variable_assignment":
                 assignments.append(each)
                 # The parser joins a line of several assignments to the command below it.
-                if re.search(rb"(?<!\\)\n", between(node, each.end_byte, following.start_byte)):
+                if re.search(r"(?<!\\)\n", between(node, each.end_byte, following.start_byte)):
                     while assignments:
                         self._assign(assignments.pop(0))
         stdin, late = self._redirected([*own, *redirects], stdin)

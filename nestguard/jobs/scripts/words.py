@@ -6,7 +6,8 @@ import abc
 import os
 import re
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from nestguard.claude.history import ANY
 from nestguard.jobs.scripts.calls import MAX_FILE_BYTES, Reading, is_claude
@@ -16,13 +17,22 @@ _EXPANSIONS = ("simple_expansion", "expansion", "command_substitution", "arithme
 _PARAMETER = re.compile(r"(?s)\$\{?(\w+|[@*])(?:\[([@*0])\])?(.*?)\}?")
 
 
+def parse(text: str) -> Node:
+    # The grammar's scanner can crash on a character beyond ASCII, so it sees only their numbers.
+    plain = re.sub("[^\x02-\x7f]", lambda found: f"\x01{ord(found[0]):x}\x01", text)
+    return Parser(Language(tree_sitter_bash.language())).parse(plain.encode()).root_node
+
+
 def source(node: Node | None) -> str:
-    return (node.text or b"").decode(errors="replace") if node else ""
+    return between(node, node.start_byte, node.end_byte) if node else ""
 
 
-def between(node: Node, start: int, end: int) -> bytes:
+def between(node: Node, start: int, end: int) -> str:
     """A part of its source, by positions in the whole text."""
-    return (node.text or b"")[start - node.start_byte : end - node.start_byte]
+    plain = (node.text or b"")[start - node.start_byte : end - node.start_byte].decode()
+    return re.sub(
+        "\x01((?:10)?[0-9a-f]{4}|[0-9a-f]{1,5})\x01", lambda found: chr(int(found[1], 16)), plain
+    )
 
 
 def with_escapes(text: str) -> str:
@@ -103,7 +113,7 @@ class Expander(abc.ABC):
         parts = []
 
         def literal(until: int) -> str:
-            return _unescaped(between(node, start, until).decode(errors="replace"), special)
+            return _unescaped(between(node, start, until), special)
 
         for child in node.named_children:
             if child.type in _EXPANSIONS:
