@@ -16,7 +16,7 @@ from nestguard.config.settings import Settings
 from nestguard.jobs import catalog, installing, overview
 from nestguard.jobs.scheduler import unit_for
 from nestguard.policy.outcomes import Refusal, UsageError
-from nestguard.policy.runs import Kind
+from nestguard.policy.runs import RUN_ID, Kind
 from nestguard.reports import terminal
 from nestguard.supervisor import parse_request
 
@@ -98,8 +98,8 @@ def import_jobs(paths: tuple[str, ...], write: bool) -> None:
     from nestguard.jobs.importing import drafts, finding  # `job run` needs no parser of scripts.
 
     with contextlib.ExitStack() as stack:
-        if write:
-            stack.enter_context(settled_ledger(owner_command="job import --write"))
+        if write or RUN_ID in os.environ:  # It reads files that a run's tools may not.
+            stack.enter_context(settled_ledger(owner_command="job import"))
             stack.enter_context(drafts.lock())
         found = finding.named(paths) if paths else finding.own()
         tables = drafts.tables_for(found, Settings.for_folder())
@@ -137,6 +137,8 @@ def install(names: tuple[str, ...], everything: bool, replace: bool, scheduler: 
         name: [double for double in doubles.of(name) if replace and double.can_be_replaced]
         for name in chosen
     }
+    for name in filter(replaced.get, chosen):
+        replacing.require_working(settings, name)
     for step in replacing.install(target, units, replaced):
         click.echo(step)
     for name in chosen:

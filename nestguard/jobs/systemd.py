@@ -105,7 +105,11 @@ class Systemd(Scheduler):
         return shlex.join([*self.control, "disable", "--now", label])
 
     def how_to_turn_on(self, label: str, path: str) -> str:
-        return shlex.join([*self.control, "enable", "--now", label])
+        # Disabling also removes the link to a unit that is kept in another folder.
+        files = (self.folder / label, Path(path))
+        linked = [str(file.resolve()) for file in files if file.is_symlink()]
+        enable = shlex.join([*self.control, "enable", "--now", label])
+        return f"{shlex.join([*self.control, 'link', *linked])} && {enable}" if linked else enable
 
     def after_removal(self) -> None:
         self.require(self.call("daemon-reload"))

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from helpers import configure, ledger_runs, script, write
-from scheduling_helpers import Schedulers, in_process, unit_files
+from scheduling_helpers import JOB, Schedulers, in_process, unit_files
 
 from nestguard.jobs.importing import crontabs, finding
 from nestguard.testing import bash, say, tool
@@ -333,3 +333,22 @@ def test_a_failed_replace_leaves_only_the_old_agent_on(offline, schedulers, old_
         assert install("--replace").returncode == code
         assert schedulers["loaded"].keys() == {label, "org.else.weekly"}
         assert label not in schedulers["disabled"] and unit_files(offline) == before
+
+
+def test_an_edit_that_cannot_be_avoided_is_named_and_comes_before_a_replace(offline, schedulers):
+    inner = program(offline.project / "inner.sh", "/opt/claude -p hi --allowedTools Read")
+    plist(offline, "a", [program(offline.project / "a.sh", f"date; {inner}")])
+    assert f"TO DO: {inner}, line 2, starts claude" in job_import(offline, "--write").stdout
+    refused = in_process(offline, "job", "install", "a", "--replace")
+    assert "replace /opt/claude with plain" in refused.stderr and not schedulers["disabled"]
+    program(inner, "claude -p hi --allowedTools Read")
+    assert in_process(offline, "job", "install", "a", "--replace").returncode == 0
+    assert schedulers["disabled"] == ["a"]
+
+
+def test_a_table_written_by_hand_replaces_only_the_very_same_work(offline, schedulers):
+    plist(offline, "same", ASK, WorkingDirectory=str(offline.project))
+    plist(offline, "elsewhere", ASK)
+    configure(offline, JOB.replace("0 7 * * 3", "0 7 * * *"))
+    done = in_process(offline, "job", "install", "weekly", "--replace")
+    assert schedulers["disabled"] == ["same"] and "elsewhere.plist seems to" in done.stderr

@@ -146,6 +146,18 @@ def test_a_scripts_prompt_is_found_and_other_work_is_noticed(tmp_path, text, pro
     assert reading.does_more is not is_all
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        "if [ -x ~/claude ]; then C=~/claude; else C=/no/claude; fi",
+        "for c in /no/claude ~/claude /none/claude; do [ -x $c ] && C=$c; done",
+    ],
+)
+def test_of_several_places_for_claude_the_one_that_exists_counts(tmp_path, choice):
+    claude = write(tmp_path / "claude", "")
+    assert [call.program for call in read(tmp_path, f"{choice}\n$C -p hi").calls] == [str(claude)]
+
+
 def test_the_agent_sdk_is_found_with_its_prompt_and_its_fix(tmp_path):
     write(
         tmp_path / "a.py", "from claude_agent_sdk import query\nP = 'Hi'\nquery(prompt=f'{P} {x}')"

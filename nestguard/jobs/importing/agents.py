@@ -69,7 +69,7 @@ class Agent:
             return label
         if self.scheduler == "cron":
             return ""
-        name = re.sub(r"\.(service|timer)$", "", self.label)
+        name = re.sub(r"(?i)\.(service|timer)$", "", self.label)
         parts = name.split(".")
         has_domain = len(parts) > 2 and len(parts[0]) <= 3
         return "-".join(parts[2:] if has_domain else parts[1:] or parts)
@@ -93,11 +93,11 @@ class Agent:
             self.notes.append(f"Nothing goes to {' or '.join(logs)} now; use `nestguard logs`.")
 
     def note_triggers(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            text = (
-                f"{key} is left out: a job starts only on its schedule or by `nestguard job run`."
+        if names := ", ".join(keys):
+            self.notes.append(
+                f"Left out, since only a schedule starts a job: {names}. To react to a change, "
+                "use a frequent schedule and `when`; or call `nestguard job run`."
             )
-            self.notes.append(text)
         if not self.schedule and not any(note.startswith(TO_DO) for note in self.notes):
             self.to_do('add a schedule, such as schedule = "0 7 * * 3".')
 

@@ -4,10 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from nestguard.config.settings import Settings
+from nestguard.jobs import bypasses
 from nestguard.jobs.importing.agents import printable
 from nestguard.jobs.importing.origins import Double
+from nestguard.jobs.importing.secrets import HIDDEN
 from nestguard.jobs.scheduler import Scheduler, SchedulerError, Unit
 from nestguard.policy.outcomes import Cause, Refusal, UsageError
+
+
+def require_working(settings: Settings, name: str) -> None:
+    """An agent that works is not turned off for a job that is known not to."""
+    job = settings.job(name)
+    if HIDDEN in str((job.prompt, job.command, job.claude_args)):
+        raise UsageError(f"[jobs.{name}] still holds {HIDDEN}; replace that first")
+    for problem, fix in bypasses.find(settings, name):
+        raise UsageError(f"{name} cannot take the place of its old agent yet: {problem}; {fix}")
 
 
 def install(
@@ -52,10 +64,10 @@ def _turn_off(double: Double) -> str:
     agent, scheduler = double.agent, double.scheduler
     assert scheduler is not None
     _require_idle(double)  # It may have started in the meantime.
+    back = scheduler.how_to_turn_on(agent.label, agent.place)
     try:
         scheduler.turn_off(agent.label)
     except SchedulerError as error:
         raise SchedulerError(f"{agent.place} is still on: {error}") from None
-    back = scheduler.how_to_turn_on(agent.label, agent.place)
     said = f"turned off {agent.place} and kept the file"
     return printable(f"{said}; to go back, uninstall the job and run `{back}`")

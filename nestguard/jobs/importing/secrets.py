@@ -26,13 +26,14 @@ _SHAPES = (
     r"\b((?:sk-ant-|sk-proj-|[sr]k_live_|gh[pousr]_|github_pat_|glpat-|xox\w-|AKIA|AIza)[\w-]{8,})",
     r"\b(eyJ[\w-]{10,}\.[\w.-]+)",
     r"(?i)\bBearer\s+([\w.~+/=-]*\d[\w.~+/=-]*)",
-    r"(?i)\b(?:Authorization|Cookie|\S*(?:api-?key|-token|-secret)):\s*(?:\w+ )?+([^\s\"'$]{6,})",
+    r"(?i)(?:Authorization|Cookie|api-?key|-token|-secret):\s*(?:\w+ )?+([^\s\"'$]{6,})",
     r"(?:^|\s)(?:-u|--user)[ =][\"']?[^\s:]+:([^\s\"'$]+)",
-    r"https?://(?:[^\s/]*(?:hook|hc-ping|ntfy)[^\s/]*|\S*?/\w*(?:hook|ping|push)s?)/([^\s\"'$]{8,})",
+    r"https?://[^\s/]*(?:hook|hc-ping|ntfy)[^\s/]*/([^\s\"'$]{8,})",
+    r"https?://\S{1,200}?/(?:\w*hook|ping|push)s?/([^\s\"'$]{8,})",
     r"/bot(\d+:[\w-]+)",
     r"\b(?:slack|discord|tgram|pover|ntfys?)://([^\s\"'$]+)",
 )
-_URL = r"\w+://[^\s\"']+"
+_URL = r"\b\w+://[^\s\"']+"
 # In a variable's address, a long mix of letters and digits.
 _TOKEN_IN_PATH = r"://.*/(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{20,}"
 

@@ -8,6 +8,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unicodedata import normalize
 
 import tomli_w
 
@@ -70,7 +71,9 @@ class Table:
             os.path.basename(self.agent.argv[-1].partition(" ")[0]),
         ]
         own = re.sub(r"[@/\s]+", "-", printable(self.agent.own_name)).strip("-")[:80]
-        slugs = (re.sub(r"\W+", "-", choice.lower())[:40].strip("-") for choice in choices)
+        slugs = (
+            re.sub(r"\W+", "-", normalize("NFC", each).lower())[:40].strip("-") for each in choices
+        )
         return units.parse_label(own or next(filter(None, slugs), "job"))
 
     @property

@@ -20,11 +20,12 @@ from nestguard.policy.units import read_duration
 
 _COMMANDS = ("ExecStartPre", "ExecStart", "ExecStartPost")
 _INTERVALS = ("OnUnitActiveSec", "OnUnitInactiveSec")
-_TRIGGERS = ("OnBootSec", "OnStartupSec", "OnActiveSec", "Persistent", "RandomizedDelaySec")
+_TRIGGERS = ("OnBootSec", "OnStartupSec", "OnActiveSec")
 _TIMEOUTS = ("TimeoutStartSec", "TimeoutSec", "RuntimeMaxSec")
 _LOGS = ("StandardOutput", "StandardError")
 _KNOWN = {
     *(*_COMMANDS, *_INTERVALS, *_TRIGGERS, *_TIMEOUTS, *_LOGS, "OnCalendar", "Unit", "Restart"),
+    "Persistent",
     *("Environment", "EnvironmentFile", "WorkingDirectory", "StandardInput"),
     # These change nothing that matters to a job.
     *("AccuracySec", "After", "Description", "Documentation", "KillMode", "Nice", "Type"),
@@ -112,10 +113,12 @@ def _agents(service_path: Path, timer_path: Path | None) -> Iterator[Agent]:
     agent.timeout = next(filter(None, (_seconds(service.last(key)) for key in _TIMEOUTS)), None)
     timer = _Unit(timer_path) if timer_path else service
     _schedule(agent, timer)
-    triggers = [key for key in _TRIGGERS if timer.last(key) not in ("", "false", "no", "0")]
+    triggers = [key for key in _TRIGGERS if timer[key]]
     if service.last("Restart") not in ("", "no"):
         triggers.append("Restart")
     agent.note_triggers(triggers)
+    if timer.last("Persistent") in ("true", "yes", "on", "1"):
+        agent.notes.append("A run that is missed while the machine is off is no longer made up.")
     agent.note_logs(service.last(key).partition(":")[2] for key in _LOGS)
     agent.note_others({*service, *timer} - _KNOWN)
     for letter in sorted(service.unknown_specifiers):

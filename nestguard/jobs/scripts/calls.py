@@ -91,6 +91,8 @@ class Reading:
     scripts: list[Script] = field(default_factory=list)
     # How the command itself spells each of its words.
     spellings: dict[str, str] = field(default_factory=dict)
+    # Where each path of claude is put in a variable.
+    claude_paths: dict[str, str] = field(default_factory=dict)
     # The variables that name claude, and that can be set from outside.
     claude_variables: set[str] = field(default_factory=set)
     # From `nestguard job run NAME`.

@@ -78,8 +78,6 @@ class _Shell(Expander):
         self._label: str | None = None
         # Where PATH was set in a shell that has no trap to keep nestguard first on it.
         self._path_place: str | None = None
-        # Where each path of claude was put in a variable.
-        self._origins: dict[str, str] = {}
 
     @property
     def _folder(self) -> str:
@@ -180,6 +178,9 @@ class _Shell(Expander):
                     self._unknown()
                 if node.type == "for_statement":
                     self.variables[source(inner[0])] = [ANY]
+                    words = (self.text(each) for each in node.children_by_field_name("value"))
+                    for word in filter(is_claude, words):
+                        self._set(source(inner[0]), [word])
                 shell = self._fork() if node.type == "subshell" else self
                 return "".join(shell._visit(each, stdin) for each in inner)
         return ""
@@ -240,7 +241,11 @@ class _Shell(Expander):
 
     def _set(self, name: str, values: list[str]) -> None:
         if is_claude(text := " ".join(values)):
-            self._origins.setdefault(text, self._place)
+            self.reading.claude_paths.setdefault(text, self._place)
+            old = " ".join(self.variables.get(name, ()))
+            # A script that tries several places for claude ends up with the one that exists.
+            if "/" in text and is_claude(old) and os.path.isfile(old) and not os.path.isfile(text):
+                return
         self.variables[name] = values or [""]
         self.assigned.add(name)
         if self._exports_all:
@@ -269,6 +274,11 @@ class _Shell(Expander):
         shell._exported.update([shell._assign(each) for each in assignments])
         if not words:
             return ""
+        if words[0].endswith(ANY) and re.search(
+            "(?i)claude", source(node.child_by_field_name("name"))
+        ):
+            self._unknown()  # As in "$(find_claude)" -p.
+            words[0] = next(filter(os.path.isfile, self.reading.claude_paths), "claude")
         if words[0] == "claude_run" and len(words) > 1:
             return shell._fork()._claude_run(words, stdin)
         if words[0] in self._functions:
@@ -475,7 +485,8 @@ class _Shell(Expander):
             return self._unknown()
         bypass = None
         if "/" in words[0]:
-            bypass = Bypass.by_path(self._origins.get(words[0], self._place), words[0])
+            place = self.reading.claude_paths.get(words[0], self._place)
+            bypass = Bypass.by_path(place, words[0])
         elif self._path_place:
             problem = f"{self._path_place} sets PATH in sh, so its claude call may be stopped"
             bypass = Bypass(problem, program.adoption_hint("claude"))
