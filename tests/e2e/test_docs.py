@@ -2,7 +2,6 @@
 
 import re
 import runpy
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,13 +16,8 @@ ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 # The other pages' examples are run beside the tests of their features.
 PAGES = [
-    "getting-started",
-    "delegating",
-    "teamwork",
-    "configuration",
-    "python-api",
-    "testing",
-    "continuing",
+    *("getting-started", "moving", "delegating", "verdicts", "continuing", "teamwork"),
+    *("task-board", "costs-and-reports", "configuration", "python-api", "testing"),
 ]
 
 
@@ -31,7 +25,6 @@ PAGES = [
     "page", [ROOT / "README.md", *(DOCS / f"{p}.md" for p in PAGES)], ids=lambda p: p.stem
 )
 def test_a_pages_examples_run_in_order(offline, page):
-    shutil.copy(ROOT / "scripts/claude-run.sh", offline.project)
     env = {**offline.env, "PATH": f"{Path(sys.executable).parent}:{offline.env['PATH']}"}
     blocks = re.findall(r"^```(sh|python|toml)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
     assert blocks
