@@ -1,15 +1,9 @@
-"""Pairs nestguard with bare `claude -p`, the official SDK and a shell wrapper, on an instant API.
-
-Each round runs every contender once, in a shuffled order. A ratio is the median of the rounds'
-own ratios, so that a slow moment of the machine hits both sides.
-"""
+"""Pairs nestguard with bare `claude -p`, the official SDK and a shell wrapper."""
 
 import argparse
-import contextlib
-import json
+import functools
 import random
 import shlex
-import shutil
 import statistics
 import subprocess
 import sys
@@ -18,7 +12,8 @@ import time
 from pathlib import Path
 
 import psutil
-from big_ledger import fill
+from bench_sizes import Sizes
+from bench_timing import NESTGUARD, Bench
 
 from nestguard.testing import (
     Offline,
@@ -32,20 +27,7 @@ from nestguard.testing import (
     tool,
 )
 
-NESTGUARD = str(Path(sys.executable).with_name("nestguard"))
-STAND_IN = Path(__file__).parents[1] / "tests" / "stand_in_claude.py"
-LEDGERS = Path(__file__).parents[1] / "build" / "ledgers"
-TOOLS = ["--allowedTools", "Read,Bash"]
 GATE_TURNS = 50
-JOB = """[jobs.job-{0}]
-schedule = "0 7 * * {1}"
-prompt = "Write the weekly report."
-allowed_tools = ["Read", "Bash(git *)"]
-"""
-CONFIGURATION = (
-    '[limits]\ndaily_usd = 90000\nmonthly_usd = 900000\ndeny = ["Bash(rm *)"]\n'
-    + "".join(JOB.format(n, n % 7) for n in range(17))
-)
 SDK = """
 import sys, anyio
 from claude_agent_sdk import ClaudeAgentOptions, query
@@ -63,52 +45,22 @@ printf '%s\\n' "$out" | sed 's/.*"result":"\\([^"]*\\)".*/\\1/'
 # A long-lived program that makes one call for each line on its stdin.
 HOST = """
 import subprocess, sys
+from pydantic import BaseModel
 from nestguard import run_child
+class Answer(BaseModel):
+    n: int
+more = {"events\\n": {"on_event": id}, "model\\n": {"json_schema": Answer}}
 for line in sys.stdin:
     if line == "bare\\n":
         subprocess.run(sys.argv[1:], stdin=subprocess.DEVNULL, capture_output=True, check=True)
     else:
-        run_child("bench", "hi", allowed_tools=["Read", "Bash"]).raise_for_status()
+        options = {"allowed_tools": ["Read", "Bash"], **more.get(line, {})}
+        run_child("bench", f"[[{line.strip()}]]", **options).raise_for_status()
     print(flush=True)
 """
 
 
-class Bench:
-    def __init__(self, world, rounds):
-        self.world, self.api, self.rounds = world, world.api, rounds
-        (world.project / "nestguard.toml").write_text(CONFIGURATION)
-
-    def bare(self, prompt="hi"):
-        return [str(self.world.claude), "-p", prompt, *TOOLS]
-
-    def guarded(self, prompt="hi", *options):
-        return [NESTGUARD, "run", "--label", "bench", *options, "--", "-p", prompt, *TOOLS]
-
-    def start(self, argv, env=(), **popen):
-        quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-        env = {**self.world.env, **dict(env)}
-        return subprocess.Popen(argv, env=env, cwd=self.world.project, **{**quiet, **popen})
-
-    def command(self, argv, code=0, env=()):
-        def call():
-            ended = self.start(argv, env).wait()
-            assert ended == code, f"{shlex.join(argv)} exited with {ended}"
-
-        return call
-
-    def pair(self, contenders, rounds=None):
-        """Print each contender's time, and its ratio to the first."""
-        times = {name: [] for name in contenders}
-        for _ in range(1 + (rounds or self.rounds)):
-            for name in random.sample(list(contenders), len(contenders)):
-                began = time.perf_counter()
-                contenders[name]()
-                times[name].append(time.perf_counter() - began)
-        first = next(iter(times.values()))[1:]
-        for name, (_warm_up, *own) in times.items():
-            ratio = statistics.median(a / b for a, b in zip(own, first, strict=True))
-            print(f"  {name:<42}{statistics.median(own) * 1000:9.0f} ms {ratio:7.2f}x", flush=True)
-
+class Overhead(Bench):
     def run(self):
         self.pair(
             {
@@ -146,7 +98,10 @@ class Bench:
                 host.stdin.write(line)
                 assert host.stdout.readline()
 
-            self.pair({"subprocess.run": lambda: ask(b"bare\n"), "run_child": lambda: ask(b"\n")})
+            self.api.script("model", tool("StructuredOutput", n=1))
+            lines = {"subprocess.run": b"bare\n", "run_child": b"plain\n"}
+            lines |= {"with on_event": b"events\n", "with a pydantic model": b"model\n"}
+            self.pair({name: functools.partial(ask, line) for name, line in lines.items()})
 
     def chain(self):
         for level in range(1, 5):
@@ -219,13 +174,6 @@ class Bench:
             print(f"  {'a request, ' + name:<42}{statistics.median(each):9.1f} ms")
         print(f"  {'added by the gate (target: under 5)':<42}{statistics.median(added):9.1f} ms")
 
-    def stand_in(self, **behaviour):
-        path = self.world.home / "stand-in"
-        start = shlex.join([sys.executable, "-IS", str(STAND_IN), json.dumps(behaviour)])
-        path.write_text(f'#!/bin/sh\nexec {start} "$@"\n')
-        path.chmod(0o755)
-        return {"NESTGUARD_CLAUDE": str(path)}
-
     def memory(self):
         self.command(self.guarded())()
         stream = [*self.guarded(), "--output-format=stream-json"]
@@ -234,13 +182,7 @@ class Bench:
             "1 GB of stream": (stream, self.stand_in(flood_mb=1024)),
         }
         for name, (argv, env) in cases.items():
-            with self.start(argv, env) as process, contextlib.suppress(psutil.NoSuchProcess):
-                peak, watched = 0, psutil.Process(process.pid)
-                while process.poll() is None:
-                    peak = max(peak, watched.memory_info().rss)
-                    time.sleep(0.002)
-            assert process.returncode == 0
-            print(f"  {'peak RSS, ' + name:<42}{peak / 2**20:9.1f} MiB")
+            self.peak_memory(name, argv, env)
 
     def idle(self):
         prompt = self.api.script("wait", bash("sleep 14"), say("ok"))
@@ -285,54 +227,6 @@ class Bench:
                 }
             )
 
-    def ledgers(self, *sizes):
-        """Kept between runs, because a million rows take minutes to make."""
-        for size in sizes:
-            if not (home := LEDGERS / str(size)).exists():
-                shutil.rmtree(draft := LEDGERS / "draft", ignore_errors=True)
-                fill(str(draft), size)
-                draft.rename(home)
-            yield size, {"NESTGUARD_HOME": str(home)}
-
-    def million(self):
-        homes = dict(self.ledgers(100, 1_000_000))
-        looks = [["costs"], ["costs", "--by=day"], ["costs", "--by=tree"], ["tree"], ["runs"]]
-        for argv in [*([NESTGUARD, *look] for look in looks), self.guarded()]:
-            name = " ".join(argv[1:3]).removesuffix(" --label")
-            self.pair({f"{name}, {n:,} runs": self.command(argv, env=e) for n, e in homes.items()})
-
-    def continuing(self):
-        """Each kept item has its check run again, and one item keeps failing."""
-        env, counts = self.stand_in(usd=0.001), (30, 300)
-        for count in counts:
-            options = [f"--label=m{count}", "--verify=test {} != 0", *map(str, range(count))]
-            self.command([NESTGUARD, "map", *options, "--", "-p", "{}", *TOOLS], 1, env)()
-        for words, code in (("continue --dry-run", 0), ("continue", 1)):
-            calls = {
-                n: self.command([NESTGUARD, *words.split(), f"m{n}"], code, env) for n in counts
-            }
-            self.pair({f"{words}, {n} items": call for n, call in calls.items()}, 3)
-
-    def others(self):
-        homes = dict(self.ledgers(10_000, 100_000))
-        for words in ("logs", "report", "audit", "job list", "prune --dry-run", "stop --all"):
-            argv = [NESTGUARD, *words.split()]
-            self.pair(
-                {f"{words}, {n:,} runs": self.command(argv, env=e) for n, e in homes.items()}, 3
-            )
-        env, maps = self.stand_in(usd=0.001), {}
-        for count in (30, 300):
-            options = ["--workspace=ws", "--max-runs=300", *map(str, range(count))]
-            argv = [NESTGUARD, "map", *self.guarded("{}", *options)[2:]]
-            maps[f"map into a workspace, {count} stand-ins"] = self.command(argv, env=env)
-        self.pair(maps, 3)
-        for count in (1000, 10_000):
-            (self.world.project / f"{count}.txt").write_text("\n".join(map(str, range(count))))
-            self.command([NESTGUARD, "task", "add", f"--board={count}", f"--items={count}.txt"])()
-        for words in ("task claim", "task list"):
-            boards = {n: [NESTGUARD, *words.split(), f"--board={n}"] for n in (1000, 10_000)}
-            self.pair({f"{words}, {n:,} tasks": self.command(a) for n, a in boards.items()}, 3)
-
 
 USUAL = [
     "run",
@@ -349,12 +243,12 @@ USUAL = [
     "request",
     "quick",
 ]
-SLOW = ["continuing", "million", "others"]
+SLOW = ["continuing", "importing", "million", "others", "skipping", "steering"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {USUAL + SLOW}; the last three only if named")
+    parser.add_argument("parts", nargs="*", help=f"by default {USUAL}; or of {SLOW}")
     parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     if unknown := set(options.parts) - {*USUAL, *SLOW}:
@@ -363,7 +257,8 @@ def main():
         print(part, flush=True)
         with tempfile.TemporaryDirectory(prefix="bench-") as folder, ScriptedAPI() as api:
             world = Offline(Path(folder), api, bundled_claude())
-            getattr(Bench(world, max(5, options.rounds)), part)()
+            kind = Sizes if part in SLOW else Overhead
+            getattr(kind(world, max(5, options.rounds)), part)()
 
 
 if __name__ == "__main__":
