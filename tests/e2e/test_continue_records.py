@@ -1,5 +1,6 @@
 """A tree and its continuations are shown, counted and pruned as one piece of work."""
 
+import re
 import time
 
 from helpers import call, configure, ledger_runs, run_args, script, write
@@ -28,8 +29,9 @@ def test_reports_show_one_piece_of_work_and_what_was_reused(offline):
     summary = "Continued once, for $0.50 in all. Reusing 2 finished runs saved $0.50."
     for root in (first, second):
         shown = offline.nestguard("tree", root.id).stdout
-        for words in (first.id, second.id, "one@L1 (kept)", "two@L1 (checked again)", summary):
+        for words in (first.id, second.id, summary):
             assert words in shown
+        assert re.search(r"one@L1: .* \(kept\).*\n.*two@L1: .* \(checked again\)", shown)
         assert ("FAILED" in shown) == (root is first)
         logs = offline.nestguard("logs", root.id).stdout
         assert logs.index("book@L0 > two@L1: FAILED") < logs.index("is kept")

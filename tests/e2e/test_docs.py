@@ -17,7 +17,7 @@ DOCS = ROOT / "docs"
 # The other pages' examples are run beside the tests of their features.
 PAGES = [
     *("getting-started", "moving", "delegating", "verdicts", "continuing", "teamwork"),
-    *("task-board", "costs-and-reports", "configuration", "python-api", "testing"),
+    *("configuration", "python-api", "testing"),
 ]
 
 

@@ -234,6 +234,6 @@ def test_the_examples_in_the_manual_run(world):
     blocks = re.findall(r"```sh\n(.*?)```", PAGE.read_text("utf-8"), re.S)
     before = len(ledger_runs(world))
     for example in "".join(blocks).splitlines():
-        done = world.nestguard(*shlex.split(example)[1:])
+        done = world.nestguard(*shlex.split(example, comments=True)[1:])
         assert (done.returncode, done.stderr, bool(done.stdout)) == (0, "", True), example
     assert blocks and len(ledger_runs(world)) == before
