@@ -7,62 +7,63 @@ import click
 from nestguard.cli import diagnostics
 from nestguard.version import VERSION
 
-# By module: its heading in the help, and its commands. Each is the function `NAME_command`.
+# By heading in the help: each command's module and summary. It is the function `NAME_command`.
 SECTIONS = {
-    "run": ("Run", {
-        "run": "Run claude -p under every guard.",
-        "exec": "Run a plain command as a run of the tree.",
-        "map": "Run one prompt for each of many items.",
-    }),
-    "continuing": ("Finish", {"continue": "Finish a tree that did not end OK."}),
-    "mcp": ("Serve", {"mcp": "Offer the delegate tool to an interactive Claude Code."}),
-    "reports": ("Inspect", {
-        "costs": "Show what was spent.",
-        "runs": "List runs.",
-        "tree": "Show one tree, with its verdicts and costs.",
-        "logs": "Show what a tree did, in time order.",
-        "report": "Write an HTML report.",
-        "audit": "Find work that was doubled, retried too often or miscounted.",
-    }),
-    "control": ("Control", {
-        "status": "Report how the current run went.",
-        "stop": "Stop runs, with everything below them.",
-        "tell": "Pass a message to a live run's model.",
-        "pause": "Refuse new runs.",
-        "resume": "Lift a pause or a usage limit.",
-    }),
-    "teamwork": ("Work together", {
-        "task": "Use the task board.",
-        "workspace": "Read and write versioned files.",
-    }),
-    "job": ("Schedule", {"job": "Run, list and install scheduled jobs."}),
-    "setup": ("Set up", {
-        "init": "Write a configuration and a skill.",
-        "doctor": "Check the set-up, at no cost.",
-        "prune": "Drop old logs and keep the costs.",
-    }),
-    "demo": ("Try", {"demo": "Watch the guards at work, at no cost."}),
-    "compare": ("Compare", {"compare": "Measure variants of a design on golden tasks."}),
-}  # fmt: skip
+    "Run": {
+        "run": ("run", "Run claude -p under every guard."),
+        "exec": ("run", "Run a plain command as a run of the tree."),
+        "map": ("run", "Run one prompt for each of many items."),
+        "continue": ("continuing", "Finish a tree that did not end OK."),
+        "job": ("job", "Import, install, run and list scheduled jobs."),
+        "mcp": ("mcp", "Offer the delegate tool to an interactive Claude Code."),
+    },
+    "Inspect": {
+        "costs": ("costs", "Show what was spent."),
+        "runs": ("watching", "List runs."),
+        "tree": ("watching", "Show one tree, with its verdicts and costs."),
+        "logs": ("watching", "Show what a tree did, in time order."),
+        "report": ("report", "Write an HTML report."),
+        "audit": ("audit", "Find work that was doubled, retried too often or miscounted."),
+        "compare": ("compare", "Measure variants of a design on your own tasks."),
+    },
+    "Control": {
+        "status": ("control", "Report how the current run went."),
+        "stop": ("control", "Stop runs, with everything below them."),
+        "tell": ("control", "Pass a message to a live run's model."),
+        "pause": ("control", "Refuse new runs."),
+        "resume": ("control", "Lift a pause or a usage limit."),
+    },
+    "Work together": {
+        "task": ("teamwork", "Use the task board."),
+        "workspace": ("teamwork", "Read and write versioned files."),
+    },
+    "Set up": {
+        "demo": ("demo", "Watch the guards at work, at no cost."),
+        "init": ("setup", "Write a configuration and a skill."),
+        "doctor": ("setup", "Check the set-up, at no cost."),
+        "prune": ("setup", "Drop old logs and keep the costs."),
+    },
+}
+COMMANDS = {name: entry for section in SECTIONS.values() for name, entry in section.items()}
 
 
 class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [name for _, summaries in SECTIONS.values() for name in summaries]
+        return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        for module_name, (_, summaries) in SECTIONS.items():
-            if cmd_name in summaries:
-                module = importlib.import_module(f"nestguard.cli.{module_name}")
-                command: click.Command = getattr(module, f"{cmd_name}_command")
-                command.short_help = summaries[cmd_name]
-                return command
-        return None
+        if cmd_name not in COMMANDS:
+            return None
+        module_name, summary = COMMANDS[cmd_name]
+        module = importlib.import_module(f"nestguard.cli.{module_name}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
+        command.short_help = summary
+        return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for heading, summaries in SECTIONS.values():
+        for heading, section in SECTIONS.items():
             with formatter.section(heading):
-                formatter.write_dl(list(summaries.items()))
+                formatter.write_dl([(name, summary) for name, (_, summary) in section.items()])
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -71,7 +72,7 @@ class _LazyGroup(click.Group):
 
         name, command, rest = super().resolve_command(ctx, args)
         # The commands that start a run check for themselves, since they record a refusal.
-        if command and name not in SECTIONS["run"][1]:
+        if command and name not in ("run", "exec", "map"):
             refuse_repeats(command, ctx, rest)
         return name, command, rest
 
