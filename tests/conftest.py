@@ -1,3 +1,5 @@
+import gc
+import shutil
 import signal
 import socketserver
 import threading
@@ -10,6 +12,8 @@ pytest.register_assert_rewrite("helpers")
 
 import macos_imitation  # noqa: E402 (it imports helpers)
 
+from nestguard.ledger.database import Ledger  # noqa: E402
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -18,14 +22,36 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+gc.set_threshold(50_000)
+
 # A shell starts a background job with SIGINT ignored, which the tests' processes would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    # Else each full collection walks all that the tests have imported.
+    gc.freeze()
 
 
 def pytest_generate_tests(metafunc):
     listed = macos_imitation.TWICE.get(metafunc.definition.path.name, ())
     if psutil.LINUX and metafunc.function.__name__ in listed:
         metafunc.parametrize("system", ["linux", "macos"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def empty_ledger(tmp_path_factory):
+    with Ledger(str(tmp_path_factory.mktemp("empty"))) as ledger:
+        return ledger.path
+
+
+@pytest.fixture
+def offline(offline, empty_ledger, request):
+    """With a ledger, since making one takes a fifth of a short test's time."""
+    if not request.node.get_closest_marker("no_ledger"):
+        offline.state.mkdir(0o700)
+        shutil.copy(empty_ledger, offline.state)
+    return offline
 
 
 @pytest.fixture(autouse=True)

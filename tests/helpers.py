@@ -13,8 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from nestguard.config.load import read_values
 from nestguard.ledger import events, runs
 from nestguard.ledger.database import Ledger
+from nestguard.policy.outcomes import UsageError
 from nestguard.testing import tool
 
 # What a model says when it is asked about a denial that it has worked around.
@@ -52,7 +54,12 @@ def script(path, text):
 
 
 def configure(offline, toml):
-    return write(offline.project / "nestguard.toml", toml)
+    """It is validated here, where pydantic is loaded already. The command finds it in the cache."""
+    path = write(offline.project / "nestguard.toml", toml)
+    if offline.state.is_dir():
+        with contextlib.suppress(UsageError):
+            read_values([str(path)])
+    return path
 
 
 def stand_in(offline, **behaviour):

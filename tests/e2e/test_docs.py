@@ -12,6 +12,8 @@ from helpers import configure, write
 import nestguard
 from nestguard.config.models import ConfigFile, JobTable
 
+pytestmark = pytest.mark.no_ledger
+
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 # The other pages' examples are run beside the tests of their features.

@@ -9,6 +9,8 @@ import pytest
 from helpers import configure, ledger_runs, script, write
 from scheduling_helpers import JOB, Schedulers, in_process, unit_files
 
+pytestmark = pytest.mark.no_ledger
+
 
 def found(offline, level):
     findings = json.loads(in_process(offline, "doctor", "--json").stdout)["findings"]

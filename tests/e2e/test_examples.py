@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import ledger_runs
 
 from nestguard.testing import bash, error, say, tool
+
+pytestmark = pytest.mark.no_ledger
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -201,6 +201,7 @@ def test_a_scripts_plain_call_gets_its_jobs_list_and_no_model_does(offline):
     assert offline.nestguard(*by_exec).returncode == 77
 
 
+@pytest.mark.no_ledger
 def test_only_what_starts_claude_is_imported_and_nothing_changes(offline, schedulers):
     plist(offline, "com.example.dept-publishing", ASK)
     plist(offline, "org.other.dept-publishing", [*ASK, "--effort=low"], Disabled=True)

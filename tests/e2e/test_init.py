@@ -4,9 +4,12 @@ import re
 import shlex
 import subprocess
 
+import pytest
 from helpers import configure, ledger_runs, script, write
 
 from nestguard.testing import error, say
+
+pytestmark = pytest.mark.no_ledger
 
 SKILL = ".claude/skills/nestguard/SKILL.md"
 KEEPS_THE_CODE = """. ./claude-run.sh

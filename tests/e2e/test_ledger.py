@@ -10,6 +10,8 @@ from helpers import assert_refused, call, ledger_runs, processes, run, run_args,
 
 from nestguard.testing import bash, say
 
+pytestmark = pytest.mark.no_ledger
+
 
 def test_a_corrupt_ledger_is_left_as_it_is(offline):
     path = write(offline.state / "ledger.sqlite3", "not a database" * 100)

@@ -10,6 +10,8 @@ from helpers import run, run_args, wait_for
 
 from nestguard import Workspace
 
+pytestmark = pytest.mark.no_ledger
+
 SAVED = Path(__file__).parents[1] / "saved"
 
 

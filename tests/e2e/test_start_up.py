@@ -12,6 +12,7 @@ def imported(stderr):
     return {line.rpartition("|")[2].strip() for line in stderr.splitlines()}
 
 
+@pytest.mark.no_ledger
 def test_no_run_in_a_tree_loads_a_slow_module(offline):
     configure(offline, "[limits]\nmax_runs = 50")
     env = {"PYTHONPROFILEIMPORTTIME": "1"}
