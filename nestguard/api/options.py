@@ -16,7 +16,7 @@ OnEvent = Callable[["Event"], object]
 
 
 class TreeOptions(TypedDict, total=False):
-    """The options of `nestguard exec`, under their Python names. None means not given."""
+    """Options of `nestguard exec`, under their Python names. None means not given."""
 
     task: str | None
     allowed_tools: Strings | None

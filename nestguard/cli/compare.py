@@ -28,12 +28,12 @@ from nestguard.supervisor import stop_on_signals
 )
 @click.option("--out", metavar="FOLDER", help="For results and answers: SUITE.results by default.")
 @click.option("--regrade", is_flag=True, help="Grade the saved answers again, and start no trial.")
-@click.option("--first", metavar="VARIANT", help="Set this variant over the others, not the first.")
+@click.option("--first", metavar="VARIANT", help="Compare this variant with the others.")
 @json_option
 def compare_command(
     suite_file: str | None, source: str | None, first: str | None, as_json: bool, **options: Any
 ) -> None:
-    """Run golden tasks under two or more variants, and say how they differ.
+    """Run your own tasks under two or more variants, and say how they differ.
 
     The same command resumes a comparison that was stopped. Trials that fail are results, so the
     exit code is 0 whenever every trial has one.

@@ -17,13 +17,13 @@ from nestguard.supervisor import stop_on_signals
 @click.argument("run", required=False)
 @click.option("--tree-budget", metavar="USD", help="By default as much as the first time.")
 @click.option(
-    "--max-budget-usd", metavar="USD", help="The cap of the root, and of each run that met its own."
+    "--max-budget-usd", metavar="USD", help="The cap of the root, and of runs that reached theirs."
 )
 @click.option("--timeout", metavar="TIME", help="By default as long as the first time.")
 @click.option(
     "--allow", metavar="RULE", multiple=True, help="One more rule for the run that was denied."
 )
-@click.option("--dry-run", is_flag=True, help="Show what would become of each run.")
+@click.option("--dry-run", is_flag=True, help="Show the action for each run, and start nothing.")
 def continue_command(run: str | None, dry_run: bool, **typed: Any) -> None:
     """Finish a tree that did not end OK, and keep the work that did.
 

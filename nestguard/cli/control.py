@@ -118,7 +118,7 @@ def pause_command(subject: str) -> None:
 @click.command("resume")
 @_label_or_all
 def resume_command(subject: str) -> None:
-    """Lift one label's pause or, with no label, every pause and usage limit."""
+    """End one label's pause or, with no label, every pause and usage limit."""
     with Ledger() as ledger:
         supervisor.require_owner(ledger, "resume")
         standing = holds.standing(ledger)

@@ -10,7 +10,7 @@ from nestguard.version import VERSION
 # By heading in the help: each command's module and summary. It is the function `NAME_command`.
 SECTIONS = {
     "Run": {
-        "run": ("run", "Run claude -p under every guard."),
+        "run": ("run", "Run claude -p with limits, and record it."),
         "exec": ("run", "Run a plain command as a run of the tree."),
         "map": ("run", "Run one prompt for each of many items."),
         "continue": ("continuing", "Finish a tree that did not end OK."),
@@ -23,7 +23,7 @@ SECTIONS = {
         "tree": ("watching", "Show one tree, with its verdicts and costs."),
         "logs": ("watching", "Show what a tree did, in time order."),
         "report": ("report", "Write an HTML report."),
-        "audit": ("audit", "Find work that was doubled, retried too often or miscounted."),
+        "audit": ("audit", "Find work that was done twice, retried too often or miscounted."),
         "compare": ("compare", "Measure variants of a design on your own tasks."),
     },
     "Control": {
@@ -31,7 +31,7 @@ SECTIONS = {
         "stop": ("control", "Stop runs, with everything below them."),
         "tell": ("control", "Pass a message to a live run's model."),
         "pause": ("control", "Refuse new runs."),
-        "resume": ("control", "Lift a pause or a usage limit."),
+        "resume": ("control", "End a pause or a usage limit."),
     },
     "Work together": {
         "task": ("teamwork", "Use the task board."),

@@ -30,7 +30,7 @@ _scheduler_option = click.option(
 
 @click.group("job")
 def job_command() -> None:
-    """Run, list and install the [jobs.NAME] tables of nestguard.toml."""
+    """Import, run, list and install the [jobs.NAME] tables of nestguard.toml."""
 
 
 @job_command.command("run")
@@ -71,7 +71,7 @@ def list_jobs(as_json: bool) -> None:
 @click.argument("name")
 @_scheduler_option
 def show(name: str, scheduler: str | None) -> None:
-    """Print the unit that `job install` would write."""
+    """Print the plist or unit that `job install` would write."""
     settings, target = Settings.for_folder(), installing.scheduler(scheduler)
     unit = unit_for(settings, catalog.named(settings, name))
     texts = target.texts(unit)
@@ -119,7 +119,7 @@ def import_jobs(paths: tuple[str, ...], write: bool) -> None:
 @job_command.command("install")
 @click.argument("names", nargs=-1, metavar="[NAME]...")
 @click.option("--all", "everything", is_flag=True, help="Every job that has a schedule.")
-@click.option("--replace", is_flag=True, help="Turn off each job's old agent, and keep its file.")
+@click.option("--replace", is_flag=True, help="Turn off each job's old plist or unit, and keep it.")
 @_scheduler_option
 def install(names: tuple[str, ...], everything: bool, replace: bool, scheduler: str | None) -> None:
     """Hand jobs to launchd or systemd. Repeat it after a schedule changes."""

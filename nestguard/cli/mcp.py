@@ -30,7 +30,8 @@ PROGRESS_SECONDS = 20
 def mcp_command(**options: Any) -> None:
     """Offer the delegate tool to an interactive Claude Code, as an MCP server on stdio.
 
-    A session's children are one tree with one budget, and end when the session does:
+    A session's children are one tree with one budget, and end when the session does. Without
+    --timeout, each child has the default timeout, and the session has none.
 
     \b
       claude mcp add nestguard -- nestguard mcp --label session --allowed-tools "Read,Edit"

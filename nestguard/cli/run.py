@@ -67,9 +67,10 @@ class RunCommand(click.Command):
 @click.command("run", cls=RunCommand)
 @click.argument("claude_args", nargs=-1, metavar="-- CLAUDE_ARGS...")
 def run_command(claude_args: tuple[str, ...], **options: Any) -> None:
-    """Run `claude -p` under every guard.
+    """Run `claude -p` with limits, and record it.
 
-    What follows -- is a claude command line. It needs a tool list, there or in [jobs.NAME]:
+    What follows -- is a claude command line. It needs a tool list, there or in nestguard.toml.
+    A root run may spend $3, unless that line has --max-budget-usd.
 
     \b
       nestguard run --label docs -- -p "Fix the typos" --allowedTools "Read,Edit"
@@ -132,7 +133,8 @@ def map_command(
     """Run one prompt for each item, as one tree with one budget.
 
     Items come from the arguments, --items or stdin. {} in the prompt, --allowedTools,
-    --verify and --status-file stands for the item, and {column} for one of its columns:
+    --verify and --status-file stands for the item, and {column} for one of its columns. Outside
+    a tree, the items count for --max-runs only if it is given.
 
     \b
       nestguard map --label book --items chapters.txt -- -p "Edit {}" --allowedTools "Read,Edit"

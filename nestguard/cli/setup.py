@@ -120,7 +120,7 @@ def doctor_command(as_json: bool) -> None:
     show_default=True,
     help="Days, an age such as 12h, 8w or 3mo, or a date such as 2026-03-01.",
 )
-@click.option("--dry-run", is_flag=True, help="Say what would go, and drop nothing.")
+@click.option("--dry-run", is_flag=True, help="Say what would be deleted, and keep it.")
 @json_option
 def prune_command(age: str, dry_run: bool, as_json: bool) -> None:
     """Drop the logs and answers of trees that ended long ago, and merged worktrees.

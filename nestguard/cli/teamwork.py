@@ -27,7 +27,7 @@ _folder = click.option(
 
 @click.group("task")
 def task_command() -> None:
-    """Share out tasks so that each is done once, and leave notes for teammates.
+    """Divide tasks so that each is done once, and leave notes for teammates.
 
     Exit codes: 1 for a conflict, 2 for no such task, 75 for nothing to claim.
     """

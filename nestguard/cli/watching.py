@@ -62,7 +62,7 @@ def tree_states(ledger: Ledger, run: Run, *, changes_only: bool) -> Iterator[tre
     "--outcome",
     "--status",
     type=click.Choice([outcome.value for outcome in Outcome], case_sensitive=False),
-    help="Only runs that ended so.",
+    help="Only runs with this outcome.",
 )
 @click.option("--live", is_flag=True, help="Only runs that wait or run now.")
 @click.option("--roots", is_flag=True, help="Only the top of each tree.")
