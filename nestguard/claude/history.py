@@ -64,8 +64,8 @@ def _without_guarded(proposal: Proposal) -> Proposal:
 
 
 def _comparable(prompt: str) -> str:
-    """Without what differs between two runs of one job: dates and white space."""
-    return re.sub(_DATE, "\1", " ".join(prompt.split()))
+    """Without what differs between two runs of one job: dates, white space and a file's BOM."""
+    return re.sub(_DATE, "\1", " ".join(prompt.replace("\ufeff", "").split()))
 
 
 def _same_folder(path: str) -> str:

@@ -28,6 +28,7 @@ from nestguard.supervisor.parent import (
 )
 from nestguard.supervisor.plan import make_plan
 from nestguard.supervisor.process.env import PYTHON, inherited_env
+from nestguard.supervisor.process.shell_files import FUNCTIONS_VARIABLE
 from nestguard.supervisor.process.spawn import Worker
 from nestguard.supervisor.prompt import attached_paths, given_prompt, stdin_has_data
 from nestguard.supervisor.recovery import recover_dead, stop_runs, wait_until

@@ -106,7 +106,9 @@ def seventeen_agents(offline, claude):
 echo before > tee.log
 {claude} -p "{ask("tee")} on $(date +%s)" {BYPASS} 2>&1 | tee -a tee.log
 echo after >> tee.log"""
-    agent("tee", [program(here / "tee.sh", text)], folder=None)
+    program(here / "steps/tee.sh", text)
+    text = f'for step in {here}/steps/*.sh; do "$step"; done'
+    agent("tee", [program(here / "steps.sh", text)], folder=None)
     text = f"""CLAUDE_BIN="${{CLAUDE_BIN:-{claude}}}"
 [ -x "$CLAUDE_BIN" ] || exit 1
 timeout 100 "$CLAUDE_BIN" -p {BYPASS} <<EOF >> variable.log
@@ -138,6 +140,7 @@ EOF"""
     return old | {name: (["/bin/sh", "-c", line], home, env) for name, line in lines.items()}
 
 
+@pytest.mark.timeout(280)
 def test_seventeen_agents_run_with_no_edit(offline, schedulers):
     claude, here = offline.home / "homebrew/claude", offline.project
     claude.parent.mkdir()
@@ -146,11 +149,11 @@ def test_seventeen_agents_run_with_no_edit(offline, schedulers):
     marks = {name: "line" if name == "do-the-work-of" else name for name in old}
     made = {name: here / "out" / mark for name, mark in marks.items() if name != "no-list"}
     (here / "out").mkdir()
-    for at, (name, mark) in enumerate(marks.items()):
+    for name, mark in marks.items():
         step = tool("Write", file_path=str(made.get(name)), content="made")
         if name == "no-list":
             step = tool("Read", file_path=str(write(here / "data", "the data")))
-        elif at % 2 and name != "edits":
+        elif name in ("bypass", "tee", "sh", "exec"):  # Bash is slow to start.
             step = bash(f"touch out/{mark}")
         offline.api.script(mark, step, say("done"))
 
@@ -159,10 +162,11 @@ def test_seventeen_agents_run_with_no_edit(offline, schedulers):
         subprocess.run(argv, cwd=folder, env=offline.env | env, check=True, **options)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda each: as_it_was(*each), old.values()))
+        # The one with a list needs no history.
+        list(pool.map(lambda name: as_it_was(*old[name]), old.keys() - {"listed"}))
         logs = {path: path.read_text() for path in here.glob("*.log")}
         for path in (*made.values(), *logs):
-            path.unlink()
+            path.unlink(missing_ok=path == made["listed"])
         offline.api.requests.clear()
 
         done = job_import(offline, "--write")
@@ -337,7 +341,9 @@ def test_a_failed_replace_leaves_only_the_old_agent_on(offline, schedulers, old_
 
 
 def test_an_edit_that_cannot_be_avoided_is_named_and_comes_before_a_replace(offline, schedulers):
-    inner = program(offline.project / "inner.sh", "/opt/claude -p hi --allowedTools Read")
+    inner = program(
+        offline.project / "inner.sh", "/opt/claude -p hi --allowedTools Read", "/bin/sh"
+    )
     plist(offline, "a", [program(offline.project / "a.sh", f"date; {inner}")])
     assert f"TO DO: {inner}, line 2, starts claude" in job_import(offline, "--write").stdout
     refused = in_process(offline, "job", "install", "a", "--replace")

@@ -7,16 +7,18 @@ from itertools import islice
 
 import pytest
 from cronsim import CronSim
-from helpers import write
+from helpers import script, write
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from strategies import joined
 
 from nestguard.claude.history import ANY
-from nestguard.jobs.importing import calendars, crontabs, units
+from nestguard.jobs.importing import adopting, calendars, crontabs, units
+from nestguard.jobs.importing.agents import Agent
 from nestguard.jobs.importing.secrets import Secrets
 from nestguard.jobs.scripts import shell
 from nestguard.policy.schedules import for_launchd, for_systemd
+from nestguard.supervisor.process import shell_files
 
 START = datetime(2027, 1, 1)
 
@@ -131,6 +133,10 @@ def read(tmp_path, text):
         ("git diff | claude -p Review", f"Review{ANY}", False),
         ("claude -p hi > report.md", "hi", False),
         ("claude -p hi &", "hi", False),
+        ("unset ANTHROPIC_API_KEY; claude -p hi", "hi", False),
+        ("case $1 in a) claude -p a;; b|o*) claude -p hi;; *) claude -p c;; esac", "hi", False),
+        ("case $1 in one) shift;; --run) claude -p hi;; esac", "hi", False),
+        ("case $(date +%u) in 1) claude -p hi;; *) date;; esac", "hi", False),
         ("claude -p hi || mail me", "hi", False),
         ("if true; then claude -p hi; fi", "hi", False),
         ("test -e x && claude -p hi", "hi", False),
@@ -156,6 +162,38 @@ def test_a_scripts_prompt_is_found_and_other_work_is_noticed(tmp_path, text, pro
 def test_of_several_places_for_claude_the_one_that_exists_counts(tmp_path, choice):
     claude = write(tmp_path / "claude", "")
     assert [call.program for call in read(tmp_path, f"{choice}\n$C -p hi").calls] == [str(claude)]
+
+
+@pytest.mark.parametrize(
+    "loop", ['f in "$HOME"/jobs/*.sh; do . "$f"', "f in a b; do sh jobs/$f.sh"]
+)
+def test_a_loop_over_scripts_is_followed_into_each(tmp_path, loop):
+    for name in "ab":
+        write(tmp_path / f"jobs/{name}.sh", f"claude -p {name}")
+    assert [call.prompt for call in read(tmp_path, f"for {loop}; done").calls] == ["a", "b"]
+
+
+@pytest.mark.parametrize(("text", "is_all"), [("GH=abc", False), ("PATH=/opt/bin", True)])
+def test_a_sourced_file_of_variables_stays_in_use(tmp_path, text, is_all):
+    write(tmp_path / ".env", text)
+    assert read(tmp_path, "set -a; . ./.env; claude -p hi").does_more is not is_all
+
+
+@pytest.mark.parametrize("name", [name for name in ("bash", "zsh") if shutil.which(name)])
+@pytest.mark.parametrize("launcher", ["", "nice"])
+def test_a_nested_scripts_call_by_path_becomes_a_plain_one(tmp_path, name, launcher):
+    claude = script(tmp_path / "real/claude", "echo by path")
+    shims = script(tmp_path / "shims/claude", 'echo plain "$@"').parent
+    for file, text in shell_files.files(str(shims)).items():
+        write(shims / file, text)
+    write(tmp_path / "shared.sh", f'C={claude}\nask() {{ {launcher} "$C" -p "$1"; }}')
+    write(tmp_path / "inner.sh", ". ./shared.sh\nask hi")
+    write(tmp_path / "outer.sh", f"{name} inner.sh")
+    command = adopting.adopted(Agent("cron", "", "", [name, "outer.sh"], str(tmp_path), {}))
+    assert command.argv == [name, "outer.sh"] and not command.reading.bypasses
+    env = {"HOME": str(tmp_path), **command.env, **shell_files.variables(str(shims), {})}
+    options = {"cwd": tmp_path, "env": env, "stdin": subprocess.DEVNULL, "text": True}
+    assert subprocess.check_output(command.argv, **options) == "plain -p hi\n"
 
 
 def test_the_agent_sdk_is_found_with_its_prompt_and_its_fix(tmp_path):
@@ -202,7 +240,23 @@ def test_any_text_can_be_read_and_one_without_claude_calls_nothing(text):
         "See https://github.com/a/b/commit/0123456789abcdef0123456789abcdef01234567",
         "The key: be brief. Use the token budget well --max-thinking-tokens 900",
         'curl -H "Authorization: Bearer $TOKEN" GIT_AUTHOR_NAME=someone KEY_FILE=/a/b',
+        "Bash(API_TOKEN=* make), Bash(git status *)",
+        "mysql -p db | claude -p Sum; PAGE_ID=0123456789abcdef0123456789abcdef",
     ],
 )
 def test_ordinary_text_is_not_taken_for_a_secret(text):
     assert Secrets({}, [text]).hidden(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "mysql -uroot -phunter2 db",
+        "sshpass -p 'hunter2' ssh host",
+        "DB_PW=hunter2",
+        "SENTRY=https://hunter2hunter2hunter2@o1.example/1",
+        "WEATHER=hunter2hunter2hunter2hunter2",
+    ],
+)
+def test_a_secret_is_hidden(text):
+    assert "hunter2" not in Secrets({}, [text]).hidden(text)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from nestguard.jobs.importing.agents import Agent
 from nestguard.jobs.scripts import shell
 from nestguard.jobs.scripts.calls import Reading, small_text
+from nestguard.supervisor import FUNCTIONS_VARIABLE
 
 # It runs what sh runs, and nestguard stays first on its PATH.
 _BASH_AS_SH = ["/bin/bash", "-O", "xpg_echo"]
@@ -78,20 +79,30 @@ def _with_bash(command: Command) -> Command:
     return command
 
 
+def _launcher_function(name: str, path: str) -> str:
+    return f'function {name} {{ local claude={path}; command {name} "${{@/#$claude/claude}}"; }}'
+
+
 def _with_functions(command: Command) -> Command:
+    """Every bash and zsh of the job defines them, so they also reach the scripts of a script."""
     paths = [path for path in _paths(command) if re.fullmatch(_PLAIN_PATH, path)]
-    launchers = {call.launcher for call in command.reading.calls if call.bypass and call.launcher}
+    calls = [call for call in command.reading.calls if call.bypass and call.program in paths]
+    launchers = {call.launcher: call.program for call in calls if call.launcher}
+    lines = [f'function {path} {{ claude "$@"; }}' for path in paths]
+    for name, path in launchers.items():
+        if re.fullmatch(_PLAIN_PATH, name) and name not in ("command", "exec"):
+            lines.append(_launcher_function(name, path))
+    if lines:
+        command = command._replace(env={FUNCTIONS_VARIABLE: "; ".join(lines)})
     for script in {each.word: each for each in command.reading.scripts}.values():
         program, *options = script.shell
-        lines = [f'function {path} {{ claude "$@"; }}' for path in paths]
-        for name in sorted(launchers) if paths else ():
-            # As a function, `exec > log` would redirect nothing.
-            redirects = re.search(r"\bexec\s*[\d&{<>]", small_text(script.file) or "")
-            is_special = name == "command" or (name == "exec" and (redirects or "zsh" in program))
-            if re.fullmatch(_PLAIN_PATH, name) and not is_special:
-                body = f'local claude={paths[0]}; command {name} "${{@/#$claude/claude}}"'
-                lines.append(f"function {name} {{ {body}; }}")
-        start = ["-c", "; ".join([*lines, '. "$0"']), script.file] if lines else [script.file]
+        start = [script.file]
+        # As a function, `exec > log` would redirect nothing. So only a script without that gets it.
+        redirects = re.search(r"\bexec\s*[\d&{<>]", small_text(script.file) or "")
+        if "exec" in launchers and not redirects and "zsh" not in program:
+            start = ["-c", _launcher_function("exec", launchers["exec"]) + '; . "$0"', script.file]
+        elif not _is_sh(program):
+            continue
         bash = _BASH_AS_SH if _is_sh(program) else [program]
         if script.names_shell:
             command = _replaced(_replaced(command, script.word, start), program, bash)
@@ -101,4 +112,5 @@ def _with_functions(command: Command) -> Command:
 
 
 def _with_variables(command: Command) -> Command:
-    return command._replace(env=dict.fromkeys(sorted(command.reading.claude_variables), "claude"))
+    plain = dict.fromkeys(sorted(command.reading.claude_variables), "claude")
+    return command._replace(env={**command.env, **plain})

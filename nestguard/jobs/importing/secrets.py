@@ -10,11 +10,11 @@ from nestguard.supervisor import Mask
 
 HIDDEN = "[secret]"
 _KINDS = (
-    r"KEY|TOKEN|SECRET|PASS(?:WORD|WD|PHRASE)?|PWD|(?<![A-Z])PAT|CREDENTIAL|AUTH(?:ORIZATION)?|"
-    r"COOKIE|WEBHOOK|DSN|HEADER"
+    r"KEY|TOKEN|SECRET|PASS(?:WORD|WD|PHRASE)?|PWD|(?<![A-Z])P(?:AT|W)|CREDENTIAL|"
+    r"AUTH(?:ORIZATION)?|COOKIE|WEBHOOK|DSN|HEADER"
 )
 _NAME = re.compile(rf"(?i)(?:{_KINDS})S?(?![A-Z])")
-_NO_SECRET = r"(?i)|\d{1,7}|true|false|yes|no|\$\{?\w+\}?|\$\(.*"
+_NO_SECRET = r"(?i)|\*|\d{1,7}|true|false|yes|no|\$\{?\w+\}?|\$\(.*"
 _VALUE = r"""(?:"([^"]*)"|'([^']*)'|([^\s"';&|]+))"""
 _PAIRS = (
     rf"(?<![\w-])([A-Z][A-Z\d_]*|--[\w-]+)={_VALUE}",
@@ -30,18 +30,25 @@ _SHAPES = (
     r"(?:^|\s)(?:-u|--user)[ =][\"']?[^\s:]+:([^\s\"'$]+)",
     r"https?://[^\s/]*(?:hook|hc-ping|ntfy)[^\s/]*/([^\s\"'$]{8,})",
     r"https?://\S{1,200}?/(?:\w*hook|ping|push)s?/([^\s\"'$]{8,})",
+    r"https?://(\w{16,})@",
+    r"\b(?:(?:mysql|mariadb)[^|;&\n]{0,200}?\s-p|sshpass -p ?)[\"']?([^\s\"'$]+)",
     r"/bot(\d+:[\w-]+)",
     r"\b(?:slack|discord|tgram|pover|ntfys?)://([^\s\"'$]+)",
 )
 _URL = r"\b\w+://[^\s\"']+"
 # In a variable's address, a long mix of letters and digits.
 _TOKEN_IN_PATH = r"://.*/(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{20,}"
+# As in `mysql -pSECRET`, a word may also start after -p.
+_WORD_EDGES = ("(?:(?<![A-Za-z0-9])|(?<= -p))", "(?![A-Za-z0-9])")
+_RANDOM = r"(?=.*\d)(?=.*[A-Za-z])[A-Za-z\d]{24,}={0,2}"
 
 
 def is_secret(name: str, value: str) -> bool:
     names_file = name.endswith(("FILE", "PATH", "DIR", "SOCK")) or os.path.exists(value)
     is_path = value.startswith(("/", "~/")) and names_file
     if _NAME.search(name) and not is_path and not re.fullmatch(_NO_SECRET, value):
+        return True
+    if name.isupper() and not name.endswith("ID") and re.fullmatch(_RANDOM, value):
         return True
     mask = Mask()
     mask.add_variables({"URL" if re.search("(?i)proxy|ur[li]", name) else "VALUE": value})
@@ -69,6 +76,6 @@ class Secrets:
     def hidden(self, text: str) -> str:
         for value in sorted(self.values, key=len, reverse=True):
             # A short one may also be a part of an ordinary word.
-            edges = ("", "") if len(value) > 9 else ("(?<![A-Za-z0-9])", "(?![A-Za-z0-9])")
+            edges = ("", "") if len(value) > 9 else _WORD_EDGES
             text = re.sub(re.escape(value).join(edges), HIDDEN, text)
         return self._mask.text(text)

@@ -1,16 +1,19 @@
 """Follows a command through its launchers, scripts and functions, down to each `claude` call.
 
-Every branch and loop is taken once. What only a run could tell becomes `ANY`.
+Every branch and loop is taken once, unless it chooses among scripts or by an argument. What only a
+run could tell becomes `ANY`.
 """
 
 from __future__ import annotations
 
 import copy
+import glob
 import itertools
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from tree_sitter import Node
 
@@ -28,9 +31,11 @@ from nestguard.jobs.scripts.calls import (
     small_text,
 )
 from nestguard.jobs.scripts.words import Expander, between, parse, source
+from nestguard.supervisor import FUNCTIONS_VARIABLE
 
 MAX_COMMANDS = 20_000
 MAX_DEPTH = 12
+MAX_LOOP_ITEMS = 50
 SHELLS = ("sh", "dash", "bash", "zsh")
 _PROFILES = {"bash": (".bash_profile", ".bash_login", ".profile"), "zsh": (".zprofile",)}
 # They only start the command that follows their options.
@@ -167,23 +172,56 @@ class _Shell(Expander):
             case "function_definition":
                 self._functions[source(inner[0])] = (inner[1], self._file)
             case "unset_command":
+                self._unknown()  # A table cannot take a variable away.
                 for name in {*map(source, inner)} - {"PWD"}:
                     self.variables.pop(name, None)
             case "command_substitution":
                 return self.output_of(node)
+            case "for_statement":
+                self._loop(node, stdin)
+                return self._unknown()
+            case "case_statement" if branch := self._chosen_branch(node):
+                return self._visit(branch, stdin)
             case "comment":
                 pass
             case _:
                 if node.type not in _SEQUENCES or redirects or "&" in map(source, node.children):
                     self._unknown()
-                if node.type == "for_statement":
-                    self.variables[source(inner[0])] = [ANY]
-                    words = (self.text(each) for each in node.children_by_field_name("value"))
-                    for word in filter(is_claude, words):
-                        self._set(source(inner[0]), [word])
                 shell = self._fork() if node.type == "subshell" else self
                 return "".join(shell._visit(each, stdin) for each in inner)
         return ""
+
+    def _loop(self, node: Node, stdin: str | None) -> None:
+        name, body = source(node.child_by_field_name("variable")), node.children[-1]
+        words = [word for each in node.children_by_field_name("value") for word in self.words(each)]
+        self.variables[name], before = [ANY], len(self.reading.calls)
+        for word in filter(is_claude, words):
+            self._set(name, [word])
+        self._visit(body, stdin)
+        if len(self.reading.calls) > before or not any(s in source(node) for s in _SCRIPT_NAMES):
+            return
+        # It may start one script for each item.
+        items: list[str] = []
+        for word in filter(is_fixed, words):
+            items += sorted(glob.glob(word, root_dir=self._folder.replace(ANY, "?"))) or [word]
+        for item in items[:MAX_LOOP_ITEMS]:
+            self.variables[name] = [item]
+            self._visit(body, stdin)
+
+    def _chosen_branch(self, node: Node) -> Node | None:
+        """Of a `case` on an argument. One with `shift` reads options, and sees several."""
+        value = self.text(node.child_by_field_name("value"))
+        if value not in self.variables["@"] or not is_fixed(value):
+            return None
+        if re.search("shift|;&", source(node)):
+            return None
+        for branch in node.named_children[1:]:
+            for pattern in map(source, branch.children_by_field_name("value")):
+                if "$" in pattern:
+                    return None
+                if fnmatchcase(value, pattern.strip("\"'")):
+                    return branch
+        return None
 
     def _with_redirects(self, body: Node, stdin: str | None, redirects: Sequence[Node]) -> str:
         """What follows a here-document's start on its line is parsed as a part of it."""
@@ -322,7 +360,7 @@ class _Shell(Expander):
                 self._unknown()
                 self.variables[name] = [(stdin or ANY).strip() if "-d" in words else ANY]
             case "source" | ".", [file, *_]:
-                return self._source(self._path(file), stdin)
+                return self._include(self._path(file), stdin)
             case "eval", _:
                 return self._run_text(" ".join(words[1:]), stdin)
             case _:
@@ -348,6 +386,14 @@ class _Shell(Expander):
             case "which" | "command" | "type", ["claude"]:
                 return "claude"
         return None
+
+    def _include(self, path: str, stdin: str | None) -> str:
+        """A file of variables stays in use: it may change, and it often holds secrets."""
+        before = self._env
+        output = self._source(path, stdin)
+        if any(name != "PATH" for name, _ in self._env.items() - before.items()):
+            self._unknown()
+        return output
 
     def _source(self, path: str, stdin: str | None) -> str:
         if (text := small_text(path)) is None:
@@ -441,6 +487,7 @@ class _Shell(Expander):
         self.variables["@"] = []
         if self._name in ("bash", "zsh"):
             self._path_place = None
+            self._run_text(self._env.get(FUNCTIONS_VARIABLE, ""), None)
         self._start_up("l" in letters or "--login" in words[1:at], "i" in letters)
         if "c" in letters:
             self.variables["0"], self.variables["@"] = words[at + 1 : at + 2], words[at + 2 :]
@@ -461,7 +508,7 @@ class _Shell(Expander):
         for names in choices:
             paths = (os.path.join(self._env.get("HOME", "/"), name) for name in names)
             if path := next(filter(os.path.isfile, paths), None):
-                self._source(path, None)
+                self._include(path, None)
 
     def _nestguard(self, words: list[str], stdin: str | None) -> str:
         own = list(itertools.takewhile(lambda word: word != "--", words))

@@ -12,6 +12,8 @@ from nestguard.claude.program import is_shim_folder
 from nestguard.supervisor.process.shell_sessions import RECORDING
 
 _BASH_FILE = "bash_env.sh"
+# Shell code from `job import`, which turns a call of claude by its path into a plain one.
+FUNCTIONS_VARIABLE = "NESTGUARD_SHELL_FUNCTIONS"
 
 # Standard error is closed off so that `set -x` does not show the trap. `set -T` takes it into
 # functions and subshells, but would do the same to the script's own RETURN or DEBUG trap.
@@ -64,10 +66,8 @@ def files(folder: str) -> dict[str, str]:
     """Their texts by name, for this folder of shims."""
     texts = {_BASH_FILE: _BASH, ".zshenv": _ZSH}
     # A hook's script leads a session too.
-    return {
-        name: f"{RECORDING}\n" + text.replace("FOLDER", quote(folder))
-        for name, text in texts.items()
-    }
+    start = f'{RECORDING}\neval "${{{FUNCTIONS_VARIABLE}-}}"\n'
+    return {name: start + text.replace("FOLDER", quote(folder)) for name, text in texts.items()}
 
 
 def variables(folder: str, env: Mapping[str, str]) -> dict[str, str]:

@@ -43,6 +43,7 @@ def proposed(*calls):
     [
         ("Report on 2026-03-01.", " Report  on\n2026/2/28.", True),
         ("Now: Sun Mar  1 09:00:00 UTC 2026", "Now: Mon Apr 20 10:00:01 CEST 2026", True),
+        ("Report\r\nnow", "\ufeffReport\r\nnow", True),
         ("2026年3月1日の日報", "2026年12月31日の日報", True),
         (f"Summarize the mail of {ANY} briefly", "Summarize the mail of Ann briefly", True),
         (f"/go {ANY}", "/go", True),
