@@ -176,7 +176,9 @@ class Gate:
             if self.requests.of(agent):
                 self._land(agent)
         elif event["type"] == "result":
-            self.messages.take_handed_over()  # No request has followed their hook.
+            # Of prompts that were queued together, all but the last get an empty result.
+            if event.get("num_turns") or event.get("result") or event.get("is_error"):
+                self.messages.take_handed_over()  # No request has followed their hook.
             flight = self.requests.land(MAIN)
             self.requests.read(transcript.meter.spent)
             self.requests.settle(flight)

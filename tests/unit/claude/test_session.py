@@ -10,6 +10,7 @@ from nestguard.claude.doubts import Outside
 from nestguard.claude.gate import ANSWER_NOW
 from nestguard.claude.handshake import Expected
 from nestguard.claude.launch import Launch
+from nestguard.claude.messages import Message
 from nestguard.claude.requests import TAIL_SECONDS
 from nestguard.claude.session import TRANSITIONS, Session, State
 from nestguard.config.settings import Limits, Model
@@ -167,6 +168,17 @@ def test_a_subagent_in_a_long_tool_call_gives_its_reservation_back(usd, seconds)
     claude.wait(seconds / 2 + 1)
     claude.wait(0.3)
     assert claude.gate.requests.reserved == 0
+
+
+@pytest.mark.parametrize(("result", "is_delivered"), [("", True), ("blocked by a hook", False)])
+def test_a_message_outlives_only_the_empty_result_of_a_queued_prompt(result, is_delivered):
+    claude, message = Claude(), Message(1, "the owner", "go north")
+    claude.gate.messages.waiting.append(message)
+    claude.hook("UserPromptSubmit")
+    claude.gate.grant(7)
+    claude.say({**RESULT, "num_turns": 0, "result": result})
+    claude.gate.follow_stream(protocol.REQUESTING)
+    assert (message in claude.did(Do.DELIVERED)) == is_delivered
 
 
 def test_without_money_subagents_are_stopped_and_the_main_thread_answers():
