@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nestguard.ledger import totals
 from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import ALL_TIME, Period, Totals
-from nestguard.policy.units import to_usd
+from nestguard.policy.units import MICRO, to_usd
 from nestguard.reports import costs, periods, terminal
 from nestguard.reports.periods import Zone
 from nestguard.reports.terminal import Money, Styled
@@ -16,6 +17,7 @@ from nestguard.reports.terminal import Money, Styled
 # Counted back from the period's end, since a week that has just begun would look cheap.
 DAYS = {"day": 1, "week": 7, "month": 30}
 MAX_COLUMNS = 8
+CENT = MICRO // 100
 FIGURES = ("previous", "latest", "change", "%", "runs", "per run")
 # A smaller change in the cost of a run gets no remark.
 _NOTABLE_SHARE = 0.1
@@ -60,8 +62,10 @@ class Change(NamedTuple):
             return "did not run"
         if old == Spend():
             return "ran again" if self.is_established else "new"
-        if self.share_per_run and abs(self.share_per_run) >= _NOTABLE_SHARE:
-            return f"{self.share_per_run:+.0%} per run"
+        per_run = self.share_per_run or 0
+        # Cheaper runs do not explain a rise.
+        if per_run >= _NOTABLE_SHARE or (per_run <= -_NOTABLE_SHARE and self.amount <= 0):
+            return f"{per_run:+.0%} per run"
         if new.runs == old.runs:
             return ""
         return "more runs" if new.runs > old.runs else "fewer runs"
@@ -128,11 +132,19 @@ def history(ledger: Ledger, unit: str, period: Period, label: str | None, zone: 
         return History(columns, incomplete, totals.grouped(ledger, "job", {"": period}, label))
 
 
-def figures(change: Change) -> list[object]:
-    """One for each of FIGURES."""
-    old, new = change.previous, change.latest
+def figures(changes: Sequence[Change]) -> list[list[object]]:
+    """For each job, one for each of FIGURES."""
     # Between the amounts as they are shown, or a change of half a cent would widen the column.
-    shown = costs.rounded(new.cost) - costs.rounded(old.cost)
+    shown = [
+        costs.rounded(each.latest.cost) - costs.rounded(each.previous.cost) for each in changes
+    ]
+    if any(amount % CENT for amount in shown):
+        shown = [each.amount for each in changes]  # It is wide anyway, so its digits must be true.
+    return list(map(_figures, changes, shown))
+
+
+def _figures(change: Change, shown: int) -> list[object]:
+    old, new = change.previous, change.latest
     return [
         Money(old.cost, old.exact),
         Money(new.cost, new.exact),
@@ -166,7 +178,8 @@ def as_json(comparison: Comparison) -> dict[str, Any]:
 def print_comparison(comparison: Comparison, zone: Zone, limit: int | None) -> None:
     for line in comparison.describe(zone):
         terminal.print_line(line)
-    rows = [[each.job, *figures(each), each.remark] for each in comparison.jobs[:limit]]
+    jobs = comparison.jobs[:limit]
+    rows = [[each.job, *row, each.remark] for each, row in zip(jobs, figures(jobs), strict=True)]
     if rows:
         headers, optional = ("job", *FIGURES, "remark"), ("previous", "runs", "%", "per run")
         kept = ("previous", "latest", "change", "runs", "remark")
