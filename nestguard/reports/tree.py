@@ -482,7 +482,10 @@ def watch(states: Iterable[Branch]) -> None:
             if len(shown) + sum(line.item.ended is None for line in shown) >= screen.height:
                 # What has gone well makes room for what still needs watching.
                 shown = [line for line in shown if line.status != "ok"][: screen.height]
-            rows = list(_tree_rows(top, shown or [Line(top.run, "")]))[: screen.height - 1]
+            rows = list(_tree_rows(top, shown or [Line(top.run, "")]))
+            if len(rows) >= screen.height:
+                more = Styled("… more below", "dim")
+                rows[max(1, screen.height - 2) :] = [[more, *[""] * (len(rows[0]) - 1)]]
             table = terminal.Table(
                 _tree_headers(), rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
             )
