@@ -22,7 +22,7 @@ _HOLD_VALUES = {
 
 
 def schema_of(model: type) -> dict[str, Any]:
-    if not issubclass(model, BaseModel):
+    if model is BaseModel or not issubclass(model, BaseModel):
         raise TypeError(f"json_schema takes a pydantic model, and {model.__name__} is not one")
     try:
         schema = model.model_json_schema()

@@ -6,7 +6,7 @@ import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from enum import StrEnum
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from nestguard.ledger import events, tasks
 from nestguard.ledger.database import Ledger
@@ -81,7 +81,8 @@ class Board:
         self.close()
 
     def __contains__(self, task: str) -> bool:
-        return task.isprintable() and tasks.find(self._ledger, self.name, task) is not None
+        is_name = checked("task", task, str).isprintable()
+        return is_name and tasks.find(self._ledger, self.name, task) is not None
 
     def add(
         self,
@@ -158,7 +159,7 @@ class Board:
 
     def note(self, text: str, *, task: str | None = None, to: str | None = None) -> None:
         """Leave a message for everyone, or `to` a label, a run's id or an agent's name."""
-        if not text.strip():
+        if not checked("text", text, str).strip():
             raise UsageError("the note is empty; give its text")
         recipient = EVERYONE if to is None else _checked_name(to, "--to")
         text, about = _checked_text(text), None if task is None else self.get(task).id
@@ -301,10 +302,12 @@ def _project_of(folder: str) -> str:
 
 
 def _names(given: str | Iterable[str]) -> list[str]:
+    checked("a task", given, str | Iterable[Any])
     return [_checked_name(name) for name in ([given] if isinstance(given, str) else given)]
 
 
 def _checked_name(given: str, what: str = "a task's id", limit: int = MAX_NAME_CHARS) -> str:
+    checked(what, given, str | int | os.PathLike)
     # macOS hands over file names decomposed; one task must not become two.
     name = unicodedata.normalize("NFC", str(given)).strip()
     if not (0 < len(name) <= limit and name.replace("\u3000", " ").isprintable()):

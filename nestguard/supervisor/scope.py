@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 
 from nestguard.ledger import runs
 from nestguard.ledger.database import Ledger
+from nestguard.policy.argument_types import checked
 from nestguard.policy.outcomes import OK, Cause, Verdict, failed, stopped
 from nestguard.policy.runs import RUN_ID, Run
 from nestguard.supervisor.mask import Mask
@@ -175,6 +176,8 @@ class Tree:
 
         Raises `Refusal` in code that a model runs.
         """
+        checked("result", result, Result)
+        checked("why", why, str)
         (mask := Mask()).add_variables(os.environ)
         with Ledger() as ledger:
             resolve_as_owner(ledger, self.run_id, result.run_id, why, mask)

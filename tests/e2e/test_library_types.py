@@ -195,6 +195,12 @@ def test_a_wrong_type_is_named_and_nothing_is_recorded(offline):
         "check takes True or False, not str": lambda: tree("a", check="no"),
         "text takes a string, not bytes": lambda: Workspace("ws").put("a", b"x"),
         "text takes a string, not int": lambda: Board().add("a", 5),
+        "text takes a string, not NoneType": lambda: Board().note(None),
+        "id takes a string or a number or a path, not NoneType": lambda: Board().add(["a", None]),
+        "task takes a string or a list, not bytes": lambda: Board().add(b"ab"),
+        "name takes a string or a number or a path, not list": lambda: Board(["a"]),
+        "result takes a Result, not str": lambda: tree("a").resolve("a", "handled"),
+        "and BaseModel is not one": child(json_schema=BaseModel),
     }
     for words, mistake in wrong.items():
         with pytest.raises(TypeError) as raised:
