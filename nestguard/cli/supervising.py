@@ -190,9 +190,11 @@ class Printer(Listener):
         first, last = self._places_of_verdict(result)
         # A caller that kept stdin open has had its last result already.
         is_printed = self._printed_result and self._printed_result == (result.raw or {}).get("uuid")
-        # The JSON holds an OK run's notices, so that `2>&1` still parses.
-        json_says_all = self.format != "text" and result.ok and not (result.plan or is_printed)
-        if not json_says_all or diagnostics.is_watched():
+        # `2>&1` must give a script what plain `claude` would. An OK run's notices are in its JSON,
+        # and its root reports them too.
+        is_in_json = self.format != "text" and not is_printed
+        is_said_elsewhere = is_in_json or (self._nested and not self._read_by_model)
+        if not result.ok or result.plan or not is_said_elsewhere or diagnostics.is_watched():
             report(result, offers_retry=self._nested, with_verdict=first)
         self._write(2, result.stderr.encode())
         if result.plan:

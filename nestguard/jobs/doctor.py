@@ -294,7 +294,7 @@ class _Problem(NamedTuple):
             topic, argument = f"job {jobs[0]}", shlex.quote(jobs[0])
         else:
             topic = f"jobs {', '.join(jobs)}"
-            argument = "--all" if self.command == "install" else "NAME"
+            argument = "--all" if self.command.startswith("install") else "NAME"
         fix = self.fix
         if self.command:
             fix = fix.format(f"run `nestguard job {self.command} {argument}`")
@@ -337,14 +337,15 @@ class _JobChecks:
         path = self._units[job.name][1].env["PATH"] if job.scheduler else None
         if reason := catalog.why_cannot_run(self._settings, job.name, path):
             yield _Problem("error", reason)
-        yield from self._duplicates(job)
+        yield from (duplicates := list(self._duplicates(job)))
         yield from self._privacy(job)
         if job.overdue_since:
             text = f"it is overdue: nothing ran at {job.overdue_since:%Y-%m-%d %H:%M}"
             yield _Problem("warning", text, "if the machine was off, {}; else read its log", "run")
         if not job.scheduler:
             fix = "{}, unless something else starts it"
-            yield _Problem("warning", "it is not installed", fix, "install")
+            command = "install --replace" if duplicates else "install"
+            yield _Problem("warning", "it is not installed", fix, command)
             return
         try:
             yield from self._unit(job, *self._units[job.name])

@@ -125,6 +125,7 @@ def test_doctor_names_old_agents_that_would_run_a_job_twice(offline):
     write(folder / "broken.plist", "<plist")
     before = unit_files(offline)
     assert sum("would run twice" in text for text in found(offline, "warning")) == 2
+    assert "nestguard job install --replace " in offline.nestguard("doctor").stdout
     in_process(offline, "job", "install", "weekly", "--scheduler", "launchd")
     named = re.findall(r"bootout gui/\d+/([\w.-]+)", "".join(found(offline, "error")))
     assert named == ["com.me.by-script", "com.me.weekly"]

@@ -203,6 +203,9 @@ def test_a_scripts_plain_call_gets_its_jobs_list_and_no_model_does(offline):
     assert offline.nestguard("job", "run", "b").returncode == 77
     by_exec = ["exec", "--label", "x", "--allowed-tools", "Read", "--", "sh", "-c", line]
     assert offline.nestguard(*by_exec).returncode == 77
+    configure(offline, f'[jobs.c]\ncommand = "claude -p hi {BYPASS} > out 2>&1"\n{listed}')
+    assert "was dropped" in offline.nestguard("job", "run", "c").stderr
+    assert (offline.project / "out").read_text() == "ok\n"
 
 
 @pytest.mark.no_ledger
