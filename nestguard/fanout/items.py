@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from nestguard.config import text
 from nestguard.fanout.template import column
-from nestguard.policy.outcomes import UsageError
-from nestguard.policy.units import digest, file_name
+from nestguard.policy.outcomes import UsageError, one_line
+from nestguard.policy.units import MAX_NAME_BYTES, digest, file_name
 
 MAX_ITEMS = 100_000
 FORMATS = ("lines", "csv", "jsonl", "json")
@@ -28,7 +28,9 @@ Source = str | Mapping[str, object]
 
 
 class Item(NamedTuple):
+    # Unique, and safe as a file name. The title is the same value as the user wrote it.
     name: str
+    title: str
     values: Mapping[str, str]
     # Where it stands in the list that was given, from 0. A repeated item has several places.
     positions: list[int]
@@ -207,7 +209,8 @@ def collect(
             name = file_name(values.get(naming, ""))
             # macOS does not tell letter cases apart.
             name = f"{name}-{digest(identity)}" if name.casefold() in items else name
-            items[name.casefold()] = Item(name, values, positions[identity])
+            title = one_line(values.get(naming, ""), MAX_NAME_BYTES)
+            items[name.casefold()] = Item(name, title, values, positions[identity])
         positions[identity].append(number - 1)
     if repeats := len(every) - len(items):
         notices.append(f"{repeats} repeated items run only once")

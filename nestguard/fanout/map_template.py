@@ -95,5 +95,5 @@ class MapTemplate:
         label, prompt = self._request.label, composing.joined(parts)
         request = Request(Kind.CLAUDE, label, flags, options, prompt, parent=parent, parts=parts)
         return request._replace(
-            caller=self._request.caller, parse_output=self._request.parse_output
+            item=item.title, caller=self._request.caller, parse_output=self._request.parse_output
         )

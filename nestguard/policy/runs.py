@@ -95,6 +95,8 @@ class Work(NamedTuple):
     has_folder: bool = False
     # Its prompts come one by one, and cannot be sent again.
     has_open_stdin: bool = False
+    # A map's item. Its task has it too, but as a file name.
+    item: str = ""
 
 
 class Worktree(NamedTuple):
@@ -207,6 +209,8 @@ class Run(NamedTuple):
     @property
     def subject(self) -> str:
         """What tells namesakes apart: a given task or a map's item, but not a prompt's digest."""
+        if self.work.item:
+            return self.work.item
         label = f"(?:{re.escape(self.label)}|{re.escape(self.label[:60])})"
         made_up = re.fullmatch(rf"{label}(?:(?:-(.+))?-(?:[0-9a-f]{{8}}){{1,2}})?", self.task)
         return made_up[1] or "" if made_up else self.task

@@ -47,6 +47,7 @@ def work_of(request: Request, content: object, checks: Sequence[str]) -> Work:
         is_block=request.opens_tree,
         resumes=request.resumes,
         asked=asked_by(request),
+        item=request.item,
     )
 
 

@@ -121,12 +121,13 @@ def test_events_cover_the_whole_branch_in_order(offline):
 def test_events_come_from_blocks_maps_attempts_and_continuations(offline):
     of_block, of_map, of_continuation = [], [], []
     with tree("block", check=False, on_event=of_block.append):
-        run_children("m", "Do {}", ["a", "b"], allowed_tools=[], on_event=of_map.append)
+        run_children("m", "Do {}", ["a", "b/c d"], allowed_tools=[], on_event=of_map.append)
 
     def ended(seen):
         return sorted(each.item or each.label for each in seen if type(each) is events.RunEnded)
 
-    assert (ended(of_block), ended(of_map)) == (["a", "b", "block", "m"], ["a", "b", "m"])
+    assert (ended(of_block), ended(of_map)) == (["a", "b/c d", "block", "m"], ["a", "b/c d", "m"])
+    assert "m@L1: b/c d " in offline.nestguard("tree").stdout
     of_series = []
     options = {"allowed_tools": [], "verify": "test -f signed", "attempts": 2}
     result = run_child("s", "hi", **options, on_event=of_series.append)
