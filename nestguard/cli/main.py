@@ -9,9 +9,9 @@ import sys
 
 def main() -> None:
     _open_standard_streams()
-    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
     words = sys.argv[1:]
     if words[:1] in (["run"], ["exec"], ["adopt"]) and "--" in words:
+        gc.set_threshold(50_000)  # Imports make many objects and no garbage.
         try:
             _run_without_click(words)
         except SystemExit as ended:
