@@ -52,19 +52,31 @@ def uninterrupted(
     An interruption stops it instead, and is raised once it has cleared up. So is an error in
     `meanwhile`, which this thread calls again and again, and once more after the work.
     """
-    stop, context, worker = handle or StopHandle(), contextvars.copy_context(), None
+    stop, context = handle or StopHandle(), contextvars.copy_context()
+    # An interruption can come while the thread starts. If it takes this first, no work begins.
+    turn, done = threading.Lock(), threading.Event()
+
+    def call() -> T:
+        if not turn.acquire(blocking=False):
+            raise InterruptedError
+        try:
+            return context.run(work, stop)
+        finally:
+            done.set()
+
     try:
-        worker = Worker(lambda: context.run(work, stop))
-        _wait(worker.done, meanwhile)
+        worker = Worker(call)
+        _wait(done, meanwhile)
     except BaseException as error:
         stop.request(_stopped_by(type(error)))
+        if turn.acquire(blocking=False):
+            raise
         # A second Ctrl-C may end the wait for a notification, but not that for the stop.
         stopped_by = time.monotonic() + STOP_SECONDS
-        while worker and not worker.done.is_set() and time.monotonic() < stopped_by:
+        while not done.is_set() and time.monotonic() < stopped_by:
             with contextlib.suppress(KeyboardInterrupt):
-                worker.done.wait(stopped_by - time.monotonic())
-        if worker:
-            worker.done.wait()
+                done.wait(stopped_by - time.monotonic())
+        done.wait()
         raise
     return worker.result()
 

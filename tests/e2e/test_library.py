@@ -286,3 +286,19 @@ def test_a_long_read_does_not_fail_another_threads_write(offline):
         runs.update(other, first, task="other")
         write = pool.submit(runs.update, shared, first, task="shared")
         assert len(list(reading)) == 1 and write.result().task == "shared"
+
+
+def test_ctrl_c_while_the_thread_starts_is_waited_for(offline, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        monkeypatch.undo()
+        start(thread)
+        wait_for(lambda: offline.api.requests)
+        raise KeyboardInterrupt
+
+    prompt = offline.api.script("a", bash("sleep 600"))
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        run_child("a", prompt, allowed_tools="Bash")
+    assert [each.verdict and each.verdict.code for each in ledger_runs(offline)] == [130]
