@@ -37,3 +37,4 @@ jobs:
           echo REQUIRE_SANDBOX=1 >> "$GITHUB_ENV"
       # The tests run Claude Code against a scripted API, so they need no secret.
       - run: scripts/test
+      - run: scripts/test -m load

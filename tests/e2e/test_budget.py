@@ -26,6 +26,10 @@ both_places = pytest.mark.parametrize("background", [False, True], ids=["foregro
 both_logins = pytest.mark.parametrize("subscription", [False, True], ids=["key", "subscription"])
 
 
+def under_load(*values):
+    return pytest.param(*values, marks=pytest.mark.load)
+
+
 def is_told_to_answer(request):
     return ANSWER_NOW in json.dumps(request.body)
 
@@ -58,7 +62,12 @@ def assert_true_ledger(offline):
 
 @pytest.mark.parametrize(
     "commands",
-    [TEN, ["; ".join(TEN)], [at_once(TEN)], [at_once(["claude -p '[[forever]]'"] * 10)]],
+    [
+        under_load(TEN),
+        ["; ".join(TEN)],
+        [at_once(TEN)],
+        under_load([at_once(["claude -p '[[forever]]'"] * 10)]),
+    ],
     ids=["a turn each", "in turn", "at once", "plain claude"],
 )
 def test_ten_runaways_share_one_budget(offline, commands):
@@ -71,8 +80,10 @@ def test_ten_runaways_share_one_budget(offline, commands):
     assert done.returncode == 3 and done.stdout.startswith("my answer\n")
 
 
-@both_logins
-@both_places
+@pytest.mark.parametrize(
+    ("background", "subscription"),
+    [(True, False), under_load(False, False), under_load(False, True), under_load(True, True)],
+)
 def test_the_budget_holds_when_childrens_subagents_spend(offline, background, subscription):
     if subscription:
         log_in_with_a_subscription(offline)
@@ -139,6 +150,7 @@ def test_a_run_at_its_own_cap_names_that_limit(offline):
     assert "of $1.00, the cap of w0@L2" in done.stdout and "level_usd" in done.stdout
 
 
+@pytest.mark.load
 def test_eight_managers_with_three_workers_each_all_run(offline):
     api = offline.api
     api.script("worker", bash("true", **cache_write(0.18)), say("done", usd=0.009))
@@ -251,6 +263,7 @@ def test_the_trees_timeout_applies_in_the_queue(offline):
 
 
 @pytest.mark.parametrize(("toml", "ran"), [("", 120), ("[limits]\nmax_runs = 100", 100)])
+@pytest.mark.load
 def test_a_root_maps_items_count_only_against_a_stated_max_runs(offline, toml, ran):
     configure(offline, toml)
     args = ["map", "--label=m", *map(str, range(120)), "--", "-p", "{}", "--tools="]

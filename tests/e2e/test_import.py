@@ -2,7 +2,6 @@
 
 import json
 import plistlib
-import re
 import subprocess
 import sys
 import tomllib
@@ -176,8 +175,7 @@ def test_seventeen_agents_run_with_no_edit(offline, schedulers):
         assert {run.args[-1]: run.stdout + run.stderr for run in runs if run.returncode} == {}
 
     assert all(path.exists() for path in made.values())
-    now = {path: re.sub("nestguard: notice.*\n", "", path.read_text()) for path in logs}
-    assert now == logs and len(logs) == 7
+    assert {path: path.read_text() for path in logs} == logs and len(logs) == 7
     assert "the data" in offline.api.seen("no-list")[1].tool_results[0]
     assert {rule for job in jobs.values() for rule in job["allowed_tools"] if "Bash" in rule} == {
         "Bash(touch *)"

@@ -260,6 +260,7 @@ def test_ctrl_c_at_any_moment_leaves_no_live_run_and_no_zombie(offline):
     ],
     ids=["a wide map", "gathered calls", "gathered maps"],
 )
+@pytest.mark.load
 def test_runs_queue_where_open_files_are_few(offline, calls):
     code = f"""
         import asyncio, resource

@@ -170,6 +170,7 @@ def test_a_terminal_shows_progress(offline):
 
 
 @pytest.mark.timeout(280)
+@pytest.mark.load
 def test_a_killed_map_of_400_items_resumes_within_bounds(offline):
     write(offline.project / "i", "\n".join(map(str, range(400))))
     options = ["--items", "i", "--workspace", "ws", "--jobs", "4", "--resume"]

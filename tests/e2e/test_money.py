@@ -118,6 +118,8 @@ def test_tokens_are_booked_by_model_with_subagents_once(offline):
     assert used in [Usage(cost, 0, cost // price) for price in (20, 25)]
 
 
+@pytest.mark.load
+@pytest.mark.no_ledger
 def test_64_runs_at_once_on_a_new_ledger_lose_nothing(offline):
     env = stand_in(offline, usd=0.25)
     started = [offline.start(*run_args(f"r{n}", "hi"), env=env) for n in range(64)]

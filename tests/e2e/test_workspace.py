@@ -125,6 +125,7 @@ def add_five(_):
             continue
 
 
+@pytest.mark.load
 def test_32_processes_racing_for_one_file_lose_nothing(offline):
     Workspace("ws").put("counter", "0")
     fork = multiprocessing.get_context("fork")
