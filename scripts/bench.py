@@ -172,7 +172,7 @@ class Overhead(Bench):
         added = [guarded - bare for bare, guarded in zip(ms["bare"], ms["guarded"], strict=True)]
         for name, each in ms.items():
             print(f"  {'a request, ' + name:<42}{statistics.median(each):9.1f} ms")
-        print(f"  {'added by the gate (target: under 5)':<42}{statistics.median(added):9.1f} ms")
+        print(f"  {'added by the gate':<42}{statistics.median(added):9.1f} ms")
 
     def memory(self):
         self.command(self.guarded())()
