@@ -47,16 +47,22 @@ def _request(label: str, prompt: str | Brief | None, options: dict[str, Any]) ->
         for name in Brief._fields:
             checked(f"a Brief's {name}", getattr(prompt, name), str)
     schema, parse_output = options.pop("json_schema", None), None
+    why_not_stored = ""
     if isinstance(schema, type):
         from nestguard.api import schemas  # pydantic is slow to load
 
-        parse_output = partial(schemas.instance, schema)
-        schema = schemas.schema_of(schema)
+        model, schema = schema, schemas.schema_of(schema)
+        parse_output = partial(schemas.instance, model)
+        if schemas.has_validators(model):
+            why_not_stored = (
+                f"only your program has the validators of {model.__name__}; "
+                "call it again there, with resume=True for a map or a tree() block"
+            )
     argv = ["-p", *([] if schema is None else ["--json-schema", json.dumps(schema)])]
     argv += map(os.fspath, options.pop("claude_args", ()))
     request = supervisor.parse_request(Kind.CLAUDE, label, argv, options)
     text = None if prompt is None else str(prompt)
-    return request._replace(prompt=text, parse_output=parse_output)
+    return request._replace(prompt=text, parse_output=parse_output, why_not_stored=why_not_stored)
 
 
 def _with_instance(request: Request, result: Result) -> Result:

@@ -70,3 +70,8 @@ def instance(model: type[BaseModel], output: object) -> BaseModel:
     except Exception as error:  # A validator's own mistake must not lose the paid answer.
         problem = f"a validator raised {error!r}"
     raise ValueError(f"its structured output is not a valid {model.__name__}: {problem}")
+
+
+def has_validators(model: type[BaseModel]) -> bool:
+    """Whether it, or a model in it, runs code that no JSON Schema can stand for."""
+    return "'type': 'function-" in repr(model.__pydantic_core_schema__)

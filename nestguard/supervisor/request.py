@@ -239,6 +239,8 @@ class Request(NamedTuple):
     on_planned: Callable[[Ledger, Run], None] | None = None
     # Raises a ValueError for structured output that fits its schema, but not its model class.
     parse_output: Callable[[Any], object] | None = None
+    # Why `continue` could not make this call again, where its caller knows that.
+    why_not_stored: str = ""
     # For a run of a map: its item, as people read it.
     item: str = ""
     # `prompt` in pieces, where a map has filled data into it.

@@ -69,6 +69,9 @@ def output_of(home: str, run_id: str) -> Output | None:
 def save_call(home: str, run_id: str, request: Request, mask: Mask) -> None:
     """A secret is stored as the name of its variable, and the caller's `env` as names alone."""
     call = request.wrapped or request
+    if call.why_not_stored:
+        save_problem(home, run_id, call.why_not_stored)
+        return
     text = json.dumps(_as_json(call), ensure_ascii=False)
     for name, value in os.environ.items():
         if value and mask.text(value) != value:

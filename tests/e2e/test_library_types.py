@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, RootModel, field_validator
 from nestguard import (
     Board,
     Brief,
+    Refusal,
     Workspace,
     continue_run,
     events,
@@ -62,6 +63,7 @@ def test_a_model_class_gives_an_instance(offline):
     visit = run_child("a", prompt, allowed_tools=[], json_schema=Visit).structured_output
     assert (visit.earlier[0].day, visit.pet) == (datetime.date(2026, 3, 4), Dog(kind="dog"))
     assert visit.discriminator == (1, "a")
+    assert run_child("b", "hi", allowed_tools=[], json_schema=Visit).continue_command
     offered = {each["name"]: each for each in offline.api.requests[0].body["tools"]}
     assert offered["StructuredOutput"]["input_schema"]["type"] == "object"
 
@@ -72,6 +74,9 @@ def test_an_answer_that_a_validator_rejects_fails_the_run_and_can_be_retried(off
     assert (once.exit_code, once.structured_output) == (1, None)
     assert "not a valid Even: n: Assertion failed, must be even" in once.verdict
     assert (once.raw["structured_output"], ledger_runs(offline)[0].is_ok) == ({"n": 1}, False)
+    assert once.continue_command is None
+    with pytest.raises(Refusal, match="only your program has the validators of Even"):
+        continue_run("a")
     twice = run_child("a", prompt, allowed_tools=[], json_schema=Even, attempts=2)
     assert (twice.ok, twice.attempt, twice.structured_output) == (True, 2, Even(n=2))
 

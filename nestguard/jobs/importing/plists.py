@@ -19,6 +19,7 @@ _KNOWN = {
     *("StartCalendarInterval", "StartInterval", "StandardInPath", "Disabled", *_TRIGGERS, *_LOGS),
     # These change nothing that matters to a job.
     *("Comment", "ExitTimeOut", "LowPriorityIO", "Nice", "ProcessType", "ThrottleInterval"),
+    "MaterializeDatalessFiles",  # Our plists set it too.
 }
 
 
