@@ -30,7 +30,7 @@ class Proposal(NamedTuple):
     rules: list[str]
     runs: int
     notes: list[str]
-    # One sentence on what it rests on.
+    # One sentence on what it is based on.
     summary: str
 
     @property
@@ -116,7 +116,9 @@ class Needs:
 
     def _summary(self, listed: Sequence[str], is_complete: bool) -> str:
         runs = "1 past run" if self.runs == 1 else f"{self.runs} past runs"
-        basis = f"The list rests on {runs if is_complete else f'the newest {runs}'} of this prompt"
+        basis = (
+            f"The list is based on {runs if is_complete else f'the newest {runs}'} of this prompt"
+        )
         return f"{basis}." if listed else f"{basis}, which needed no tool."
 
     def _valid_rules(self) -> list[str]:

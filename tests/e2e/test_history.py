@@ -52,7 +52,7 @@ def test_a_run_with_the_proposed_list_is_denied_none_of_its_past_calls(offline):
 
     words = ["run", "--label", "a", "--", "-p", f"{prompt}\n2026-03-02"]
     refused = offline.nestguard(*words)
-    assert_refused(offline, refused, 77, "The list rests on 1 past run")
+    assert_refused(offline, refused, 77, "The list is based on 1 past run")
     assert "hunter2" not in refused.stderr and "much like all of Bash" in refused.stderr
     flags = refused.stderr[refused.stderr.index("--allowedTools") :].splitlines()[0]
     listed = shlex.split(flags)[1].split(",")

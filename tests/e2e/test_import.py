@@ -181,7 +181,7 @@ def test_seventeen_agents_run_with_no_edit(offline, schedulers):
         "Bash(touch *)"
     }
     assert sum("prompt" in job or "prompt_file" in job for job in jobs.values()) == 8
-    assert done.stdout.count("rests on 1 past run") == 16
+    assert done.stdout.count("is based on 1 past run") == 16
     assert sum(run.kind == "claude" for run in ledger_runs(offline)) == 18
     installed = in_process(offline, "job", "install", "--all", "--replace")
     assert installed.stdout.count("turned off") == 14 and installed.stderr.count("crontab -e") == 3
@@ -360,3 +360,8 @@ def test_a_table_written_by_hand_replaces_only_the_very_same_work(offline, sched
     configure(offline, JOB.replace("0 7 * * 3", "0 7 * * *"))
     done = in_process(offline, "job", "install", "weekly", "--replace")
     assert schedulers["disabled"] == ["same"] and "elsewhere.plist seems to" in done.stderr
+
+
+def test_a_crontab_can_come_on_stdin(offline):
+    done = offline.nestguard("job", "import", "-", input="@daily claude -p hello --tools Read\n")
+    assert jobs_in(done.stdout)["hello"]["schedule"] == "@daily"

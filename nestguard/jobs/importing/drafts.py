@@ -67,8 +67,8 @@ def _add_tool_lists(tables: dict[str, Table]) -> None:
 def summary(tables: dict[str, Table], found: Found, file: str | None) -> Iterator[str]:
     """With the next steps. `file` is where the tables were written."""
     if not tables:
-        hint = "" if found.agents else "; to import an agent that was not found, name its file"
-        yield f"no new job{hint}"
+        hint = "; to import an agent that was not found, name its file"
+        yield "no new job" if found.agents or found.errors else f"no new job{hint}"
         return
     count = "1 job" if len(tables) == 1 else f"{len(tables)} jobs"
     yield f"added {count} to {file}" if file else f"found {count}; nothing was changed"

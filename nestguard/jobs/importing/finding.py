@@ -59,7 +59,7 @@ def own() -> Found:
 
 def named(paths: Sequence[str]) -> Found:
     found = Found()
-    for path in map(Path, paths):
+    for path in (Path("/dev/stdin" if each == "-" else each) for each in paths):
         with found.going_on_after_errors():
             if path.is_dir():
                 _add_folder(found, path.absolute())
