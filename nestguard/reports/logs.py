@@ -144,7 +144,8 @@ def _describe(event: Event, run: Run) -> tuple[str, str] | None:
         case "subagent_ended":
             return "subagent", f"{data['status']}: {data['reason']}".removesuffix(": ")
         case "ended" if run.verdict:
-            cost = f" ({amount(run.subtree_spent, run.subtree_exact)})" if run.started else ""
+            has_cost = run.started or run.subtree_spent
+            cost = f" ({amount(run.subtree_spent, run.subtree_exact)})" if has_cost else ""
             return "verdict", run.verdict.line(run.key) + cost
     return None
 

@@ -353,6 +353,9 @@ def styled(status: str, text: str | None = None) -> Styled:
 def figures(item: Run | Subagent) -> list[object]:
     """One for each of FIGURES. A subagent's cost is part of its run's own, and a group has none."""
     if (took := seconds(item)) is None:
+        # A job's `when` may have paid for children, though the job never started.
+        if isinstance(item, Run) and item.subtree_spent:
+            return ["-", Money(item.subtree_spent, item.subtree_exact), "-"]
         return ["-", "-", "-"]
     if isinstance(item, Subagent):
         return ["", "", format_seconds(took)]

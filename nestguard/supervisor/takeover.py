@@ -56,7 +56,9 @@ def take_over(
 def _note_skipped_failures(supervisor: Supervisor) -> None:
     """A script may take the file that a failed child left for finished work, and skip the call."""
     ledger, run = supervisor.ledger, supervisor.run
-    called = {each.label for each in runs.branch(ledger, run.id) if each.parent == run.id}
+    children = (each for each in runs.branch(ledger, run.id) if each.parent == run.id)
+    # A job whose `when` now finds nothing has not taken its failed work up again.
+    called = {each.label for each in children if not each.is_skipped}
     for child, _ in unresolved(continuations.open_children(ledger, run)):
         if child.label not in called and child.label != UNNAMED:
             called.add(child.label)

@@ -89,6 +89,8 @@ def test_a_claude_in_when_is_a_child(offline):
     root, child = ledger_runs(offline)
     assert (done.returncode, root.is_skipped, child.parent) == (0, True, root.id)
     assert root.subtree_spent == child.spent > 0
+    assert "$" in in_process(offline, "runs", "--roots").stdout
+    assert "$" in in_process(offline, "logs").stdout.splitlines()[-1]
 
 
 def test_when_is_exclusive_and_can_be_stopped_or_paused(offline):
@@ -121,3 +123,9 @@ def test_the_prompt_file_is_read_after_when(offline, attempts):
     write(offline.project / "ok", "")
     assert offline.nestguard("continue", "poll").returncode == 0
     assert len(offline.api.requests) == attempts
+
+
+def test_a_continuation_says_when_a_failed_job_is_now_skipped(offline):
+    configure(offline, "[jobs.poll]\nwhen = 'mkdir seen'\ncommand = 'false'")
+    assert offline.nestguard(*"exec --label top -- nestguard job run poll".split()).returncode == 1
+    assert "poll@L0 was not OK, and was not called again" in offline.nestguard("continue").stderr
