@@ -53,8 +53,7 @@ def _request_for(ledger: Ledger, plan: Plan, run: Run) -> Request:
     unfinished = [each for each in branch if each.started and not each.is_ok]
     request = plan.request.with_options(timeout=max(1, run.deadline - time.time()))
     if run.budget:
-        sql = "SELECT subtree_spent + subtree_lost FROM runs WHERE id = ?"
-        left = run.budget - ledger.value(sql, (run.id,))
+        left = run.budget - run.subtree_spent - run.subtree_lost
         request = request.with_options(tree_budget=max(1, left))
     if run.max_runs:
         again = sum(each.kind is not Kind.GROUP for each in unfinished)
