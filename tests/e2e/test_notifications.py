@@ -155,7 +155,8 @@ def test_no_notification_code_is_loaded_when_none_is_configured(offline):
 def test_a_jobs_attempts_send_one_message(offline):
     job = '[jobs.a]\nprompt = "hi"\nallowed_tools = []\nverify = "false"\nattempts = 2'
     configure(offline, TO_A_FILE + job)
-    assert offline.nestguard("job", "run", "a").returncode == 1
+    done = offline.nestguard("job", "run", "a")
+    assert done.returncode == 1 and "also:" not in done.stderr
     (text,) = sent(offline)
     assert len(offline.api.requests) == 2 and text.endswith("Answer:\nok\n")
 

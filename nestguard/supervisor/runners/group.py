@@ -120,6 +120,8 @@ def run_attempts(
         level=plan.run.level,
         cost_usd=round(sum(each.cost_usd for each in tried), 6),
         verdict=tried[-1].verdict if whole.ok else whole.verdict,
+        # Attempts often fail alike.
+        other_failures=tuple(line for line in whole.other_failures if line != whole.verdict),
     )
 
 
