@@ -68,7 +68,7 @@ def tell_command(name: str, words: tuple[str, ...], wait: bool) -> None:
     if words[-1:] == ("--wait",) and len(words) > 1:
         raise click.UsageError("put --wait before RUN; all after RUN is the message")
     text = " ".join(words[1:] if words[:1] == ("--",) else words)
-    with settled_ledger() as ledger:
+    with supervisor.explaining_sandbox(), settled_ledger() as ledger:
         caller = supervisor.enclosing_run(ledger)
         run = live_runs.model_of(ledger, live_runs.named(ledger, name, caller))
         is_delivered = supervisor.send_message(ledger, run, text, caller, waits=wait)

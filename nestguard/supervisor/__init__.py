@@ -16,7 +16,7 @@ from nestguard.supervisor.git.earlier import is_unmerged
 from nestguard.supervisor.git.settling import prune_worktree
 from nestguard.supervisor.inbox import queued_work, report_status
 from nestguard.supervisor.log import LogReader, parse_line
-from nestguard.supervisor.mailbox import send_message
+from nestguard.supervisor.mailbox import explaining_sandbox, send_message
 from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.parent import (
     ancestors,

@@ -8,12 +8,14 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Iterator
 
+from nestguard.claude import sandbox
 from nestguard.claude.messages import MAX_UNITS, Message
 from nestguard.config import paths
 from nestguard.ledger import events, reservations, runs
-from nestguard.ledger.database import Ledger
-from nestguard.policy.outcomes import UsageError
+from nestguard.ledger.database import Ledger, LedgerError
+from nestguard.policy.outcomes import Cause, Refusal, UsageError
 from nestguard.policy.runs import Run, State
 from nestguard.supervisor import inbox
 from nestguard.supervisor.log import RunLog
@@ -72,6 +74,21 @@ def _why_closed(ledger: Ledger, run: Run) -> str | None:
 
 def _not_delivered(run: Run, why: str) -> UsageError:
     return UsageError(f"the message was not delivered to {run.key} ({run.id}): {why}")
+
+
+@contextlib.contextmanager
+def explaining_sandbox() -> Iterator[None]:
+    """For a sender. The ledger's own advice is about starting runs."""
+    try:
+        yield
+    except LedgerError as error:
+        if sandbox.HINT not in error.verdict.reason or inbox.of_caller() is None:
+            raise
+        raise Refusal(
+            Cause.LEDGER,
+            "the message was not sent: the ledger cannot be used from here, and `tell` never "
+            "works inside Claude Code's sandbox; put what a child must know in its prompt",
+        ) from error
 
 
 def send_message(ledger: Ledger, run: Run, text: str, caller: Run | None, *, waits: bool) -> bool:

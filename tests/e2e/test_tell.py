@@ -219,4 +219,5 @@ def test_a_sandboxed_run_can_be_told_but_cannot_tell(offline):
     prompt = offline.api.script("a", telling(offline, tries, "go north"), REPORT_OK, DONE)
     assert run(offline, "a", prompt, "--sandbox").returncode == 0
     assert offline.api.requests[1].tool_results[0].count("cannot be used") == 2
+    assert offline.api.requests[1].tool_results[0].count("`tell` never works inside") == 2
     assert heard(offline, "a", "go north") == [0, 1, 1] and not any(heard(offline, "a", "> forged"))
