@@ -15,13 +15,31 @@ from nestguard.claude.transcript import blocks
 class Step(NamedTuple):
     kind: str
     text: str
-    by_subagent: bool
+
+
+class Subagents:
+    """Numbers one run's subagents as its log starts them, since siblings may look alike."""
+
+    def __init__(self) -> None:
+        self._by_call: dict[str, int] = {}
+        self.by_task: dict[str, int] = {}
+
+    def author_of(self, event: Event) -> int | None:
+        """None for the main thread. Give it every event, in order."""
+        if event.get("subtype") == "task_started" and event.get("task_type") == "local_agent":
+            self.by_task.setdefault(
+                str(event.get("task_id")), self._number(event.get("tool_use_id"))
+            )
+        call = event.get("parent_tool_use_id")
+        return self._number(call) if call else None
+
+    def _number(self, call: object) -> int:
+        return self._by_call.setdefault(str(call), len(self._by_call) + 1)
 
 
 def steps(event: Event) -> Iterator[Step]:
-    by_subagent = bool(event.get("parent_tool_use_id"))
     if event.get("subtype") == "api_retry":
-        yield Step("retry", _retry(event), by_subagent)
+        yield Step("retry", _retry(event))
     for block in blocks(event):
         match block.get("type"):
             case "text" if event.get("type") == "assistant":
@@ -35,7 +53,7 @@ def steps(event: Event) -> Iterator[Step]:
                 text = _text(block.get("content", ""))
             case _:
                 continue
-        yield Step(kind, text.rstrip(), by_subagent)
+        yield Step(kind, text.rstrip())
 
 
 class Phase(StrEnum):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -38,7 +38,8 @@ class Entry(NamedTuple):
     run: Run
     kind: str
     text: str
-    by_subagent: bool = False
+    # The number, within its run, of the subagent that it is by or about.
+    subagent: int | None = None
     # The run's key, and what tells it from others with that key.
     name: str = ""
 
@@ -50,6 +51,7 @@ class Reader:
         self._ledger, self._top, self._full = ledger, run_id, full
         self._last_event = 0
         self._logs: dict[str, supervisor.LogReader] = {}
+        self._subagents: dict[str, log_format.Subagents] = defaultdict(log_format.Subagents)
         self._finished: set[str] = set()
 
     def read(self) -> list[Entry]:
@@ -65,7 +67,8 @@ class Reader:
         for event in news:
             self._last_event, run = event.seq, branch[event.run or ""]
             if described := _describe(event, run):
-                entries.append(Entry(round(event.at, 3), run, *described))
+                number = self._subagents[run.id].by_task.get(event.data.get("id", ""))
+                entries.append(Entry(round(event.at, 3), run, *described, number))
         names = _names(branch.values()) if entries else {}
         entries = [entry._replace(name=names[entry.run.id]) for entry in entries]
         # Times are in whole milliseconds, so a start can tie with its run's first lines.
@@ -83,7 +86,7 @@ class Reader:
         log = self._logs.setdefault(run.id, supervisor.LogReader(self._ledger.home, run.id))
         try:
             for record in log.read():
-                yield from _entries(run, *record)
+                yield from _entries(run, self._subagents[run.id], *record)
         except OSError as error:
             if run.started and run.ended and run.kind is not Kind.GROUP:
                 gone = isinstance(error, FileNotFoundError)
@@ -104,12 +107,15 @@ def _names(branch: Collection[Run]) -> dict[str, str]:
     return names
 
 
-def _entries(run: Run, at: float, kind: str, data: Any) -> Iterator[Entry]:
+def _entries(
+    run: Run, subagents: log_format.Subagents, at: float, kind: str, data: Any
+) -> Iterator[Entry]:
     if kind == "damaged":
         yield Entry(run.created, run, "notice", "a line of its log is damaged")
     elif kind == "claude":
+        author = subagents.author_of(data)
         for step in log_format.steps(data):
-            yield Entry(at, run, *step)
+            yield Entry(at, run, *step, author)
     elif kind != "verdict":  # The ledger has that, also after `prune`.
         yield Entry(at, run, kind, str(data).rstrip())
 
@@ -153,7 +159,8 @@ def _describe(event: Event, run: Run) -> tuple[str, str] | None:
 def as_json(entry: Entry) -> dict[str, Any]:
     run = entry.run
     place = {"run": run.id, "key": run.key, "level": run.level}
-    return {**entry._asdict(), "at": iso_time(entry.at), **place}
+    by_subagent = entry.subagent is not None and entry.kind != "subagent"
+    return {**entry._asdict(), "at": iso_time(entry.at), "by_subagent": by_subagent, **place}
 
 
 def print_entry(entry: Entry) -> None:
@@ -163,7 +170,7 @@ def print_entry(entry: Entry) -> None:
         style = styled(run.verdict.outcome).style
     clock = datetime.fromtimestamp(entry.at).strftime("%H:%M:%S.%f")[:-3]
     indent = " " + "  " * len(run.ancestor_ids)
-    who = f"{entry.name} (subagent)" if entry.by_subagent else entry.name
+    who = f"{entry.name} (subagent {entry.subagent})" if entry.subagent else entry.name
     first, *rest = entry.text.splitlines() or [""]
     head = (Styled(clock, "dim"), indent, Styled(who, "cyan"))
     terminal.print_line(*head, Styled(f" {entry.kind}: {first}", style))

@@ -108,6 +108,10 @@ def test_logs_merge_the_levels_in_time_order(world):
     ]
     assert all(step in steps for step in story)
     assert any(entry["text"] == "read" and entry["by_subagent"] for entry in entries)
+    shown = world.nestguard("logs").stdout
+    (good,) = re.findall(r"\(subagent (\d)\) says: read", shown)
+    (bad,) = re.findall(r"\(subagent (\d)\) subagent: failed", shown)
+    assert {good, bad} == {"1", "2"} and f"(subagent {good}) subagent: completed" in shown
     assert world.nestguard("logs", "翻訳[b]").stdout.count("| line") == 5
     assert world.nestguard("logs", "翻訳[b]", "--full").stdout.count("| line") == 20
 
