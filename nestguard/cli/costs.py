@@ -93,7 +93,7 @@ def costs_command(
                 history = trends.history(ledger, by[1], period, label, zone)
                 trends.print_history(history, [each.job for each in comparison.jobs], limit or None)
             elif found.total.runs:
-                costs.print_table(found)
+                costs.print_table(ledger, found, zone)
             elif label and any(each in costs.WHOLE_TREES for each in by):
                 terminal.print_line(f"No tree with the root {label} matches; try --by label.")
             else:

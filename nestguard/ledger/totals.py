@@ -159,6 +159,13 @@ def of_latest_trees(
     return {key: Totals(*sums) for key, _, *sums in rows}
 
 
+def creation_times(ledger: Ledger, tree_keys: Iterable[str]) -> dict[str, float]:
+    """For the keys of rows by tree, which end with the root's id."""
+    keys = {key.rpartition(" ")[2]: key for key in tree_keys}
+    sql = "SELECT id, created FROM runs WHERE id IN (SELECT value FROM json_each(?))"
+    return {keys[ident]: at for ident, at in ledger.rows(sql, (json.dumps([*keys]),))}
+
+
 def trees_by_job(ledger: Ledger, period: Period) -> dict[str, int]:
     """How often each job began. A refusal, a skip and a continuation are no beginning."""
     rows = ledger.rows(

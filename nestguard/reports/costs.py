@@ -272,10 +272,18 @@ def print_csv(costs: Breakdown) -> None:
         writer.writerow([*map(_csv_cell, keys), *_record(sums).values()])
 
 
-def print_table(costs: Breakdown) -> None:
-    rows: list[Sequence[object]] = [[*keys, *figures(sums)] for keys, sums in costs.rows.items()]
-    total = ("total", *("" for _ in costs.by[1:]), *figures(costs.total))
-    rows.append(terminal.bold(total))
+def print_table(ledger: Ledger, costs: Breakdown, zone: Zone) -> None:
     names = ["label@level" if each == "key" else each for each in costs.by]
-    optional, kept = ("runs", *FIGURES[2:]), ("runs", "cost", *periods.KEY_FORMATS)
+    heads: list[list[object]] = [[*keys] for keys in costs.rows]
+    if "tree" in costs.by:
+        trees = [keys[costs.by.index("tree")] for keys in costs.rows]
+        created = totals.creation_times(ledger, trees)
+        names.append("created")
+        for head, tree in zip(heads, trees, strict=True):
+            head.append(periods.time_cell(created[tree], zone) if tree in created else "")
+    rows: list[Sequence[object]] = [
+        [*head, *figures(sums)] for head, sums in zip(heads, costs.rows.values(), strict=True)
+    ]
+    rows.append(terminal.bold(("total", *("" for _ in names[1:]), *figures(costs.total))))
+    optional, kept = ("runs", *FIGURES[2:]), ("runs", "cost", "created", *periods.KEY_FORMATS)
     terminal.print_table([*names, *FIGURES], rows, right=FIGURES, optional=optional, keep=kept)

@@ -134,6 +134,14 @@ def test_several_groupings_add_up_to_each_one(year, by, label):
         assert summed == Counter({key: sums.cost for key, sums in alone.items()})
 
 
+def test_only_the_table_by_tree_says_when_each_ran(ledger):
+    for day in (2, 9):
+        record(ledger, "a", Usage(10**6), at=datetime(2026, 3, day, 12).timestamp())
+    args = ("costs", "--by", "tree", "--limit", "1")
+    assert "2026-03-09 12:00" in shown(*args).partition("a@L")[2].splitlines()[0]
+    assert shown(*args, "--csv").startswith('"key","runs",')
+
+
 def test_two_groupings_are_two_columns(ledger):
     for label, day in (("a", 2), ("a", 9), ("b", 9)):
         record(ledger, label, Usage(10**6), at=datetime(2026, 3, day, 12).timestamp())
