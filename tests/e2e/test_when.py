@@ -127,5 +127,6 @@ def test_the_prompt_file_is_read_after_when(offline, attempts):
 
 def test_a_continuation_says_when_a_failed_job_is_now_skipped(offline):
     configure(offline, "[jobs.poll]\nwhen = 'mkdir seen'\ncommand = 'false'")
-    assert offline.nestguard(*"exec --label top -- nestguard job run poll".split()).returncode == 1
+    done = offline.nestguard("exec", "--label", "top", "--", "nestguard", "job", "run", "poll")
+    assert done.returncode == 1
     assert "poll@L0 was not OK, and was not called again" in offline.nestguard("continue").stderr
