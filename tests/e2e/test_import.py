@@ -364,4 +364,4 @@ def test_a_table_written_by_hand_replaces_only_the_very_same_work(offline, sched
 
 def test_a_crontab_can_come_on_stdin(offline):
     done = offline.nestguard("job", "import", "-", input="@daily claude -p hello --tools Read\n")
-    assert jobs_in(done.stdout)["hello"]["schedule"] == "@daily"
+    assert jobs_in(done.stdout)["hello"]["schedule"] == "0 0 * * *"
