@@ -24,7 +24,7 @@ from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import Period
 from nestguard.policy.outcomes import Outcome
 from nestguard.policy.runs import Run, State
-from nestguard.reports import logs, terminal, tree
+from nestguard.reports import logs, terminal, tree, tree_json, tree_text
 from nestguard.reports.periods import Zone
 from nestguard.reports.subjects import readable_subjects
 
@@ -84,9 +84,9 @@ def runs_command(
         named = chosen_run(ledger, member) if member else None
         found = queries.latest(ledger, limit, period, tree=named.tree if named else None, **filters)
         if as_json:
-            terminal.print_json(tree.list_as_json(found, readable_subjects(ledger)))
+            terminal.print_json(tree_json.list_as_json(found, readable_subjects(ledger)))
         elif found:
-            tree.print_runs(found, zone, readable_subjects(ledger))
+            tree_text.print_runs(found, zone, readable_subjects(ledger))
         else:
             say_nothing_found(ledger)
 
@@ -109,13 +109,13 @@ def tree_command(name: str | None, watch: bool, as_json: bool) -> None:
         states = tree_states(ledger, run, changes_only=as_json or not sys.stdout.isatty())
         if watch and as_json:
             for state in states:
-                terminal.print_json(tree.as_json(state), indent=None)
+                terminal.print_json(tree_json.as_json(state), indent=None)
         elif watch:
-            tree.watch(states)
+            tree_text.watch(states)
         elif as_json:
-            terminal.print_json(tree.as_json(next(states)))
+            terminal.print_json(tree_json.as_json(next(states)))
         else:
-            tree.print_tree(next(states))
+            tree_text.print_tree(next(states))
 
 
 @click.command("logs")

@@ -14,7 +14,7 @@ from nestguard.policy.outcomes import Cause
 from nestguard.policy.runs import Run
 from nestguard.policy.schedules import next_firing
 from nestguard.policy.units import to_usd
-from nestguard.reports import terminal, tree
+from nestguard.reports import terminal, tree, tree_text
 from nestguard.reports.periods import iso_time, time_cell
 from nestguard.reports.tree import styled
 
@@ -140,4 +140,4 @@ def print_table(jobs: list[JobStatus]) -> None:
     times = ("last run", "next run")
     optional = ("next run", "cost", "last run", "schedule")
     terminal.print_table(headers, map(_row, jobs), right=["cost"], optional=optional, keep=times)
-    tree.print_notices(text for job in jobs for text in job.notices)
+    tree_text.print_notices(text for job in jobs for text in job.notices)

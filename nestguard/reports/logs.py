@@ -19,7 +19,8 @@ from nestguard.reports.costs import amount
 from nestguard.reports.periods import iso_time
 from nestguard.reports.subjects import told_apart
 from nestguard.reports.terminal import Styled
-from nestguard.reports.tree import SHORT_ID, styled
+from nestguard.reports.tree import styled
+from nestguard.reports.tree_text import SHORT_ID
 
 BRIEF_CHARS, BRIEF_LINES = 600, 6
 TAG_COLUMNS = 24

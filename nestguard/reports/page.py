@@ -12,7 +12,15 @@ from nestguard.ledger.database import Ledger
 from nestguard.ledger.totals import Period, Totals
 from nestguard.policy.outcomes import Outcome
 from nestguard.policy.runs import Run
-from nestguard.reports import attention, costs, periods, terminal, tree, trends
+from nestguard.reports import (
+    attention,
+    costs,
+    periods,
+    terminal,
+    tree,
+    tree_json,
+    trends,
+)
 from nestguard.reports.attention import Item
 from nestguard.reports.costs import Cap, Costs
 from nestguard.reports.periods import Zone
@@ -110,7 +118,7 @@ def as_json(report: Report) -> dict[str, Any]:
         "costs": {
             by: costs.as_json(found.breakdown(), report.caps) for by, found in report.spend.items()
         },
-        "trees": [tree.as_json(top) for top in report.trees],
+        "trees": [tree_json.as_json(top) for top in report.trees],
     }
 
 

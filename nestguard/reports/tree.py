@@ -1,37 +1,25 @@
-"""Runs as a list, as a tree with their built-in subagents, and as JSON."""
+"""A tree of runs with their subagents and continuations, as every view of it needs it."""
 
 from __future__ import annotations
 
-import os
-import sys
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nestguard.ledger import continuations, events, notices, queries, runs
 from nestguard.ledger.database import Ledger
 from nestguard.policy.outcomes import Outcome, one_line
 from nestguard.policy.runs import Kind, Run
-from nestguard.policy.units import format_seconds, format_usd, to_usd
-from nestguard.reports import activity, savings, terminal
+from nestguard.policy.units import format_seconds, format_usd
+from nestguard.reports import activity, savings
 from nestguard.reports.activity import Activity
 from nestguard.reports.costs import amount
-from nestguard.reports.periods import Zone, iso_time, time_cell
-from nestguard.reports.subjects import Subjects, cut, told_apart
-from nestguard.reports.terminal import Money, Styled, text_width
+from nestguard.reports.subjects import Subjects, told_apart
+from nestguard.reports.terminal import Money, Styled
 
 FIGURES = ("own", "subtree", "time")
-_TREE_OPTIONAL = ("time", "id", "own")
-_LIST_OPTIONAL = ("subtree", "created", "time", "own")
-_KEPT = ("created", "subtree", "time", "id")
-# Columns for what a run is about, and the most in JSON.
-MIN_ABOUT, MAX_ABOUT, JSON_ABOUT = 12, 60, 200
-# A narrower terminal gets no room for a run's own cost, and only the start of each id.
-WIDE, SHORT_ID = 110, 8
-# Below this, a list has no room for prompts.
-NARROW = 60
 _STYLES = {
     "ok": "green",
     "resolved": "green",
@@ -198,13 +186,13 @@ def _load_part(ledger: Ledger, run_id: str) -> Branch:
     return branches[run_id]
 
 
-def _branches(top: Branch) -> list[Branch]:
+def all_branches(top: Branch) -> list[Branch]:
     return [branch for part in top.parts for branch in part.walk()]
 
 
 def describe(ledger: Ledger, top: Branch, subjects: Subjects) -> list[object]:
     """Add what each run is about and is doing. Returns a value that changes when these do."""
-    branches = _branches(top)
+    branches = all_branches(top)
     about, live = subjects.of([branch.run for branch in branches]), []
     for branch in branches:
         run, branch.about = branch.run, about[branch.run.id]
@@ -235,7 +223,7 @@ def failures_in(top: Branch) -> list[Failure]:
     return failures(line for part in (top, *top.later[-1:]) for line in _lines_of_part(part))
 
 
-def _reused_by(part: Branch) -> list[int]:
+def reused_by(part: Branch) -> list[int]:
     return [price for branch in part.walk() for price in branch.reused.values()]
 
 
@@ -250,7 +238,7 @@ def reuse_summary(top: Branch) -> str:
     if again := len(top.parts) - 1:
         times = "once" if again == 1 else f"{again} times"
         sentences.append(f"Continued {times}, for {total_cost(top)} in all.")
-    if prices := _reused_by(top.parts[-1]):
+    if prices := reused_by(top.parts[-1]):
         count = "1 finished run" if len(prices) == 1 else f"{len(prices):,} finished runs"
         sentences.append(f"Reusing {count} saved {format_usd(sum(prices))}.")
     return " ".join(sentences)
@@ -280,70 +268,10 @@ def seconds(item: Run | Subagent) -> float | None:
     return None if item.started is None else max(0, (item.ended or time.time()) - item.started)
 
 
-def run_record(run: Run) -> dict[str, Any]:
-    verdict = run.verdict
-    return {
-        **{name: getattr(run, name) for name in ("id", "key", "label", "level", "kind")},
-        **{name: getattr(run, name) for name in ("parent", "tree", "task", "attempt", "state")},
-        "outcome": verdict and verdict.outcome,
-        "exit_code": verdict and verdict.code,
-        "cause": verdict and verdict.cause,
-        "reason": verdict and verdict.reason,
-        "output": verdict and verdict.output,
-        "resolution": run.resolution or None,
-        "cost_usd": to_usd(run.spent),
-        "cost_exact": run.exact,
-        "subtree_cost_usd": to_usd(run.subtree_spent),
-        "subtree_cost_exact": run.subtree_exact,
-        **{name: iso_time(getattr(run, name)) for name in ("created", "started", "ended")},
-        "seconds": seconds(run),
-        "session_id": run.session_id or None,
-        "continues": run.continues or None,
-        "action": run.action or None,
-    }
-
-
-def list_as_json(listed: Sequence[Run], subjects: Subjects) -> list[dict[str, Any]]:
-    about = told_apart(listed, subjects.of(listed), JSON_ABOUT)
-    return [{**run_record(run), "about": about[run.id] or None} for run in listed]
-
-
-def _about(top: Branch, room: int) -> dict[str, str]:
-    branches = _branches(top)
+def about_each(top: Branch, room: int) -> dict[str, str]:
+    branches = all_branches(top)
     texts = {branch.run.id: branch.about for branch in branches}
     return told_apart([branch.run for branch in branches], texts, room)
-
-
-def as_json(top: Branch) -> dict[str, Any]:
-    about = _about(top, JSON_ABOUT)
-    return {
-        **_branch_record(top, about),
-        "earlier": [_branch_record(part, about) for part in top.earlier],
-        "later": [_branch_record(part, about) for part in top.later],
-        "total_cost_usd": to_usd(sum(part.run.subtree_spent for part in top.parts)),
-        "saved_usd": to_usd(sum(_reused_by(top.parts[-1]))),
-    }
-
-
-def _branch_record(branch: Branch, about: dict[str, str]) -> dict[str, Any]:
-    doing = branch.doing
-    return {
-        **run_record(branch.run),
-        "about": about[branch.run.id] or None,
-        "doing": doing and {**doing._asdict(), "since": iso_time(doing.since)},
-        "reused": [{"id": id_, "cost_usd": to_usd(paid)} for id_, paid in branch.reused.items()],
-        "notices": branch.notices,
-        "subagents": [
-            {
-                **vars(each),
-                "started": iso_time(each.started),
-                "ended": iso_time(each.ended),
-                "seconds": seconds(each),
-            }
-            for each in branch.subagents
-        ],
-        "children": [_branch_record(child, about) for child in branch.children],
-    }
 
 
 def styled(status: str, text: str | None = None) -> Styled:
@@ -373,124 +301,3 @@ def name(item: Run | Subagent, about: str | None = None) -> str:
     if item.kind is Kind.GROUP:
         return f"{item.key} (group){action}"
     return title + (f" (attempt {item.attempt})" if item.attempt > 1 else "") + action
-
-
-def _columns() -> int:
-    """As with `ps`, COLUMNS shortens the texts in a pipe too."""
-    is_set = sys.stdout.isatty() or "COLUMNS" in os.environ
-    return terminal.console().width if is_set else sys.maxsize
-
-
-def _is_wide() -> bool:
-    return not sys.stdout.isatty() or _columns() >= WIDE
-
-
-def _room_beside(rows: Sequence[Sequence[object]]) -> int:
-    """The columns that a table of these cells leaves for one more."""
-    columns = zip(*terminal.cells(rows), strict=True)
-    widths = (max(len(cell.short or cell.text) for cell in column) for column in columns)
-    return _columns() - sum(each + 2 for each in widths if each)
-
-
-def _room_for_about(room: int, names: Iterable[str]) -> int:
-    return min(MAX_ABOUT, max(MIN_ABOUT, room - max(map(text_width, names), default=0) - len(": ")))
-
-
-def _figure_headers() -> Sequence[str]:
-    return FIGURES if _is_wide() else FIGURES[1:]
-
-
-def _cells(item: Run | Subagent, outcome: str, *, is_wide: bool) -> list[object]:
-    """The outcome, one for each of `_figure_headers()`, and the id."""
-    shown, ident = figures(item), item.id if isinstance(item, Run) else ""
-    if not is_wide:
-        shown, ident = shown[1:], ident[:SHORT_ID]
-    return [styled(outcome), *shown, Styled(ident, "dim")]
-
-
-def _tree_headers() -> Sequence[str]:
-    return ("run", "outcome", *_figure_headers(), "id")
-
-
-def print_runs(listed: Sequence[Run], zone: Zone, subjects: Subjects) -> None:
-    is_wide, rows = _is_wide(), []
-    for run in listed:
-        *cells, ident = _cells(run, status(run), is_wide=is_wide)
-        rows.append([ident, time_cell(run.created, zone), *cells])
-    room = _room_beside([["id", "created", "outcome", *_figure_headers()], *rows])
-    room = _room_for_about(room, (name(run, "") for run in listed))
-    about = told_apart(listed, subjects.of(listed), room)
-    for run, row in zip(listed, rows, strict=True):
-        row.insert(2, name(run, about[run.id] if _columns() >= NARROW else None))
-    headers = ("id", "created", "run", "outcome", *_figure_headers())
-    terminal.print_table(headers, rows, right=FIGURES, optional=_LIST_OPTIONAL, keep=_KEPT)
-
-
-def _tree_rows(top: Branch, shown: Sequence[Line]) -> Iterator[list[object]]:
-    """A live run has a second row, for what it is doing."""
-    is_wide = _is_wide()
-    cells = [_cells(line.item, line.status, is_wide=is_wide) for line in shown]
-    room = _room_beside([_tree_headers()[1:], *cells])
-    of_runs = (line for line in shown if isinstance(line.item, Run))
-    about = _about(top, _room_for_about(room, (ln.guide + name(ln.item, "") for ln in of_runs)))
-    live = {branch.run.id: branch for branch in _branches(top) if branch.doing}
-    for line, rest in zip(shown, cells, strict=True):
-        item = line.item
-        if isinstance(item, Subagent):
-            left = _room_for_about(room, [line.guide + item.key])
-            yield [line.guide + name(item, cut(item.subject, left)), *rest]
-            continue
-        yield [line.guide + name(item, about[item.id]), *rest]
-        if (branch := live.get(item.id)) and (doing := branch.doing):
-            guide = line.indent + ("│ " if branch.children or branch.subagents else "  ")
-            took = f" ({format_seconds(round(max(0, time.time() - doing.since)))})"
-            text = cut(doing.text, _room_for_about(room, [guide + took]))
-            yield [Styled(f"{guide}» {text}{took}", "cyan"), *[""] * len(rest)]
-
-
-def print_tree(top: Branch) -> None:
-    rows = _tree_rows(top, list(lines(top)))
-    terminal.print_table(_tree_headers(), rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT)
-    found, noticed, summary = failures_in(top), notices_in(top), reuse_summary(top)
-    if found or noticed or summary:
-        terminal.print_line()
-    for failure in found:
-        terminal.print_line(styled(failure.status, failure.text))
-        for line in failure.output.splitlines():
-            terminal.print_line("    ", line)
-    print_notices(noticed)
-    if summary:
-        terminal.print_line(summary)
-
-
-def print_notices(texts: Iterable[str]) -> None:
-    for text in texts:
-        terminal.print_line(Styled(f"notice: {text}", "yellow"))
-
-
-def watch(states: Iterable[Branch]) -> None:
-    """A terminal is drawn over. A pipe gets the whole tree at each change."""
-    if not sys.stdout.isatty():
-        for index, top in enumerate(states):
-            if index:
-                terminal.print_line()
-            print_tree(top)
-        return
-    from rich.live import Live
-
-    screen = terminal.console()
-    with Live(console=screen, auto_refresh=False, transient=True) as live:
-        for top in states:
-            shown = list(lines(top))
-            if len(shown) + sum(line.item.ended is None for line in shown) >= screen.height:
-                # What has gone well makes room for what still needs watching.
-                shown = [line for line in shown if line.status != "ok"][: screen.height]
-            rows = list(_tree_rows(top, shown or [Line(top.run, "")]))
-            if len(rows) >= screen.height:
-                more = Styled("… more below", "dim")
-                rows[max(1, screen.height - 2) :] = [[more, *[""] * (len(rows[0]) - 1)]]
-            table = terminal.Table(
-                _tree_headers(), rows, right=FIGURES, optional=_TREE_OPTIONAL, keep=_KEPT
-            )
-            live.update(table.fitted(screen.width), refresh=True)
-    print_tree(top)
