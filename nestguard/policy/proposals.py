@@ -20,6 +20,9 @@ MAX_SIMILAR_RULES = 25
 # With more lines than this that fit only a rule of their own, tomorrow will bring another.
 MAX_EXACT_RULES = 3
 MAX_NOTES = 8
+MAX_STARTERS = 50
+_MAY_START_A_RUN = r"claude|nestguard|\.sh\b|\./"
+_HARD_TO_UNDO = r"Bash\((rm|git (-C \S+ )?(clean|push|reset)) "
 # nestguard or Claude Code adds these where they are needed.
 _NEED_NO_LISTING = (STATUS_TOOL, "StructuredOutput")
 # A date, a time or a serial number in a file's name.
@@ -32,6 +35,8 @@ class Proposal(NamedTuple):
     notes: list[str]
     # One sentence on what it is based on.
     summary: str
+    # Commands that may have started other runs, with their folders. They may hold secrets.
+    starters: list[tuple[str, str]]
 
     @property
     def note_lines(self) -> list[str]:
@@ -52,6 +57,7 @@ class Needs:
         self._rules: set[str] = set()
         self._needing_bash: dict[str, str] = {}
         self._exact: set[str] = set()
+        self._starters: dict[tuple[str, str], None] = {}
         self._folder = ""
 
     def add_run(self, folder: str) -> None:
@@ -74,6 +80,8 @@ class Needs:
         self.notes[text] = None
 
     def _add_command(self, command: str, shell_folder: str, folder: str) -> None:
+        if len(self._starters) < MAX_STARTERS and re.search(_MAY_START_A_RUN, command):
+            self._starters[command, shell_folder] = None
         if "push" in command and matching_rule("Bash", {"command": command}, rules.FORCE_PUSH):
             self.note("it has force-pushed, which is denied; deny = [] in [limits] allows that")
         try:
@@ -95,11 +103,10 @@ class Needs:
             listed = sorted([*listed, *self._exact])
             notes = list(self._notes_on_rules(narrow))
         if any(rule.startswith(("Bash(claude ", "Bash(nestguard ")) for rule in narrow):
-            notes.append(
-                "it starts other runs; put the tools that only they need in delegate_tools"
-            )
+            notes.append("it starts other runs, which can have only the tools on this list")
         notes = [*notes, *self.notes][:MAX_NOTES]
-        return Proposal(listed, self.runs, notes, self._summary(listed, is_complete))
+        summary = self._summary(listed, is_complete)
+        return Proposal(listed, self.runs, notes, summary, list(self._starters))
 
     def _notes_on_all_of_bash(self, narrow: Sequence[str]) -> Iterator[str]:
         for reason, outline in list(self._needing_bash.items())[:3]:
@@ -111,6 +118,8 @@ class Needs:
     def _notes_on_rules(self, narrow: Sequence[str]) -> Iterator[str]:
         if wide := [r for r in narrow if commands.runs_anything(str(Rule.of(r).spec).split())]:
             yield f"{', '.join(wide)} can run any command, much like all of Bash"
+        if risky := [rule for rule in narrow if re.match(_HARD_TO_UNDO, rule)]:
+            yield f"what {', '.join(risky)} can do is hard to undo; keep only what the job needs"
         for rule in sorted(self._exact):
             yield f"{rule} allows only this exact line; other forms of it need all of Bash"
 

@@ -260,7 +260,7 @@ def test_no_secret_is_copied(offline, schedulers):
     crontab(offline, f"MY_SECRET=hunter8\n@daily {line}\n")
     done = job_import(offline, "--write")
     jobs = jobs_in(done.stdout)
-    assert jobs["a"]["env"] == harmless and jobs["b"]["env"] == {"REGION": "eu"}
+    assert jobs["a"]["env"] == harmless and "env" not in jobs["b"]
     assert jobs["c"]["command"] == [str(own)]
     assert jobs["hi"]["command"].startswith('KEY="$KEY" claude -p hi; curl')
     assert "set token_command" in done.stdout and "add env.DB_PASS" in done.stdout

@@ -110,6 +110,19 @@ def test_a_unit_is_read_as_systemd_reads_it(tmp_path):
     assert "User" in agent.notes[-1]
 
 
+def test_a_units_variables_stay_in_their_file_and_its_condition_is_kept(tmp_path):
+    file = write(tmp_path / "my env", "# a note\nA=hunter2\nB='x y'\n\n")
+    lines = f"EnvironmentFile={file}\nExecCondition=test -f go\nExecStart=printenv A B"
+    service = write(tmp_path / "a.service", f"[Service]\n{lines}\n")
+    (agent,) = units.read(service)
+    assert "hunter2" not in repr(agent) and agent.when == "test -f go || exit 1"
+    assert subprocess.check_output(agent.argv, text=True) == "hunter2\nx y\n"
+    for text in ("A=x y\n", "A=$B\n", "A=x\r\n", 'A="`x`"\n'):
+        file.write_bytes(text.encode())
+        (agent,) = units.read(service)
+        assert agent.argv[0] == "printenv" and "A" in agent.env and "secrets" in agent.notes[0]
+
+
 def read(tmp_path, text):
     path = write(tmp_path / "job.sh", text)
     return shell.read(["/bin/bash", str(path), "one"], str(tmp_path), {"HOME": str(tmp_path)})

@@ -40,6 +40,7 @@ class Agent:
     env: dict[str, str]
     stdin: str | None = None
     schedule: str | None = None
+    when: str | None = None
     timeout: float | None = None
     is_disabled: bool = False
     # The service that a systemd timer starts, or the text of a crontab line.

@@ -14,12 +14,13 @@ from nestguard import supervisor
 from nestguard.claude import history
 from nestguard.config import load, paths
 from nestguard.config.models import ConfigFile, validate
-from nestguard.config.settings import Settings
+from nestguard.config.settings import Limits, Settings
 from nestguard.config.text import codec, decode, parse_toml
 from nestguard.jobs.importing import origins
 from nestguard.jobs.importing.finding import Found
-from nestguard.jobs.importing.tables import Table
-from nestguard.jobs.scripts.calls import is_fixed
+from nestguard.jobs.importing.tables import Table, needs_a_list
+from nestguard.jobs.scripts import shell
+from nestguard.jobs.scripts.calls import Call, is_fixed
 from nestguard.policy.outcomes import UsageError
 
 
@@ -57,11 +58,41 @@ def _add_tool_lists(tables: dict[str, Table]) -> None:
             env = {key: text for key, text in table.unlisted[0].env.items() if is_fixed(text)}
             home = env.get("HOME") or supervisor.inherited_env()["HOME"]
             jobs = jobs_in.setdefault((home, env.get("CLAUDE_CONFIG_DIR", "")), {})
-            jobs[name] = table.history_job()
+            jobs[name] = _history_job(table.unlisted)
     for (home, folder), jobs in jobs_in.items():
-        proposals = history.proposals(jobs, {"HOME": home, "CLAUDE_CONFIG_DIR": folder})
+        env = {"HOME": home, "CLAUDE_CONFIG_DIR": folder}
+        proposals = history.proposals(jobs, env)
         for name in jobs:
             tables[name].add_tool_list(proposals.get(name))
+        parents = [(tables[name], proposal) for name, proposal in proposals.items()]
+        for _ in range(Limits().max_depth - 1):
+            parents = _add_children(parents, env)
+
+
+def _history_job(calls: Sequence[Call]) -> history.Job:
+    folders = {call.folder for call in calls}
+    folder = folders.pop() if len(folders) == 1 else ""
+    prompts = [call.prompt for call in calls if needs_a_list(call)]
+    return history.Job(prompts, folder if folder and is_fixed(folder) else None)
+
+
+def _add_children(
+    parents: Sequence[tuple[Table, history.Proposal]], env: dict[str, str]
+) -> list[tuple[Table, history.Proposal]]:
+    """Adds the tools of the runs that past commands started. Returns those runs' proposals."""
+    groups: dict[tuple[Table, str], list[Call]] = {}
+    for table, parent in parents:
+        for command, folder in parent.starters:
+            for call in shell.read(["bash", "-c", command], folder, table.unlisted[0].env).calls:
+                if is_fixed(call.folder):
+                    groups.setdefault((table, call.folder), []).append(call)
+    jobs = {str(number): _history_job(calls) for number, calls in enumerate(groups.values())}
+    proposals, children = history.proposals(jobs, env), []
+    for name, ((table, _), calls) in zip(jobs, groups.items(), strict=True):
+        table.add_children(calls, proposals.get(name))
+        if name in proposals:
+            children.append((table, proposals[name]))
+    return children
 
 
 def summary(tables: dict[str, Table], found: Found, file: str | None) -> Iterator[str]:

@@ -36,7 +36,7 @@ _LISTS = ("--allowedTools", "--disallowedTools")
 # nestguard sets these itself.
 _NOT_KEPT = ("CLAUDE_NEST_DEPTH", "PWD")
 _ORDER = (
-    *("schedule", "cwd", "prompt", "prompt_file", "command", "allowed_tools", "deny"),
+    *("schedule", "when", "cwd", "prompt", "prompt_file", "command", "allowed_tools", "deny"),
     *(*_OWN_KEYS.values(), "level_usd", "timeout", "claude", "claude_args"),
 )
 
@@ -54,10 +54,12 @@ class Table:
         else:
             self._as_command()
         self._set_schedule()
+        if agent.when:
+            self._values["when"] = agent.when
         if agent.timeout:
             self._set("timeout", units.format_seconds(agent.timeout))
         #: The calls whose tools are not all on their list.
-        self.unlisted = [call for call in calls if _needs_a_list(call)]
+        self.unlisted = [call for call in calls if needs_a_list(call)]
 
     @property
     def name_wanted(self) -> str:
@@ -221,12 +223,6 @@ class Table:
             fix = "set token_command to a command that prints it, or the job uses claude's login"
         self._to_do(f"{name} is a secret, so it is not copied; {fix}.")
 
-    def history_job(self) -> history.Job:
-        folders = {call.folder for call in self.unlisted}
-        folder = folders.pop() if len(folders) == 1 else ""
-        prompts = [call.prompt for call in self.unlisted]
-        return history.Job(prompts, folder if folder and is_fixed(folder) else None)
-
     def add_tool_list(self, proposal: history.Proposal | None) -> None:
         """A command's list is also the ceiling for those of its calls that have their own."""
         calls, is_command = self.agent.reading.calls, "command" in self._values
@@ -235,29 +231,52 @@ class Table:
             self.notes.append(f"{mode} is dropped; allowed_tools takes its place.")
         if proposal is None:
             text = 'No past run was found. List its tools, as in allowed_tools = ["Read", "Edit"].'
-            if is_command and not modes:
+            is_plain = not any(call.is_through_nestguard for call in self.unlisted)
+            if is_command and is_plain and not modes:
                 self.notes.append("No past run was found, so its tools are as for plain claude.")
             else:
                 self._to_do(text)
             return
         if any(not call.prompt.strip(history.ANY) for call in self.unlisted):
             self._to_do("check allowed_tools; one call's prompt is known only when it runs.")
+        self._allow(calls, proposal.rules)
+        self._add_notes([proposal.summary, *proposal.note_lines])
+
+    def add_children(self, calls: Sequence[Call], proposal: history.Proposal | None) -> None:
+        """A run that its model starts can have only what the job has."""
+        # A model wrote their lists, which may hold secrets from its commands.
+        lists = [text for call in calls for text in call.line.values("--allowedTools")]
+        self._secrets.values |= Secrets({}, lists).values
+        if added := self._allow(calls, proposal.rules if proposal else []):
+            self.notes.append(f"The list has {', '.join(added)} for the runs that it starts.")
+        if "Bash" in added:
+            self._to_do("check that the runs that it starts need all of Bash.")
+        self._add_notes(proposal.note_lines if proposal else [])
+        for call in filter(needs_a_list, calls):
+            if call.is_through_nestguard:
+                self._to_do("a run that it starts has no list; set allowed_tools in [levels.2].")
+
+    def _allow(self, calls: Sequence[Call], needed: list[str]) -> list[str]:
+        """Adds the calls' own lists, and `needed` for those without. Returns what is new."""
         own, proposed = [], []
         for call in calls:
             lists = call.line.values("--allowedTools")
             own += self._anchored(self._rules(list(filter(is_fixed, lists))), call)
             if not all(map(is_fixed, lists)):
                 self._to_do("add to allowed_tools the tools that its script chooses as it runs.")
-        for call in self.unlisted:
-            proposed += self._anchored(proposal.rules, call)
+        for call in filter(needs_a_list, calls):
+            proposed += self._anchored(needed, call)
         proposed = [rule for rule in proposed if not rules.within(rule, own)]
         secrets = Secrets({}, proposed)
         hidden = (self._secrets.hidden(secrets.hidden(rule)) for rule in proposed)
-        self._values["allowed_tools"] = list(
-            dict.fromkeys([*own, *(rule.replace(HIDDEN, "*") for rule in hidden)])
-        )
-        for note in (proposal.summary, *(f"Note: {note}." for note in proposal.notes)):
-            self.notes.append(Secrets({}, [note]).hidden(note))
+        wanted = dict.fromkeys([*own, *(rule.replace(HIDDEN, "*") for rule in hidden)])
+        listed = self._values.setdefault("allowed_tools", [])
+        added = [rule for rule in wanted if not rules.within(rule, listed)]
+        listed += added
+        return added
+
+    def _add_notes(self, notes: Sequence[str]) -> None:
+        self.notes += [Secrets({}, [note]).hidden(note) for note in notes]
 
     def _anchored(self, listed: list[str], call: Call) -> list[str]:
         """A table's paths start in its cwd, and a script may change to another folder."""
@@ -293,7 +312,7 @@ def _widens(flag: Flag) -> bool:
     return flag.is_bypass or flag == arguments.ACCEPT_EDITS
 
 
-def _needs_a_list(call: Call) -> bool:
+def needs_a_list(call: Call) -> bool:
     return not call.line.has("--allowedTools", "--tools") or any(map(_widens, call.line.flags))
 
 

@@ -25,13 +25,15 @@ _TIMEOUTS = ("TimeoutStartSec", "TimeoutSec", "RuntimeMaxSec")
 _LOGS = ("StandardOutput", "StandardError")
 _KNOWN = {
     *(*_COMMANDS, *_INTERVALS, *_TRIGGERS, *_TIMEOUTS, *_LOGS, "OnCalendar", "Unit", "Restart"),
-    "Persistent",
+    *("ExecCondition", "Persistent"),
     *("Environment", "EnvironmentFile", "WorkingDirectory", "StandardInput"),
     # These change nothing that matters to a job.
     *("AccuracySec", "After", "Description", "Documentation", "KillMode", "Nice", "Type"),
     *("SyslogIdentifier", "TimeoutStopSec", "WantedBy", "Wants"),
 }
 _QUOTED = r"""\"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'"""
+# A line of variables that means the same to a shell and to systemd.
+_SHELL_LINE = rb"""\s*(#.*)?(?<!\\)|[A-Za-z_]\w*=([\w@%+=:,./?-]*|'[^']*'|"[^"$`\\]*")[ \t]*"""
 
 
 class _Unit(dict[str, list[str]]):
@@ -106,8 +108,13 @@ def _agents(service_path: Path, timer_path: Path | None) -> Iterator[Agent]:
     folder = os.path.expanduser(service.last("WorkingDirectory").lstrip("-") or "~")
     label = (timer_path or service_path).name
     agent = Agent("systemd", label, str(service.path), [], folder, {}, target=service_path.name)
-    _variables(agent, service)
+    files = _variables(agent, service)
     agent.argv = _argv([line for key in _COMMANDS for line in service[key]], agent.whole_env)
+    if files:
+        sources = "".join(f". {shlex.quote(file)} && " for file in files)
+        agent.argv = ["/bin/sh", "-c", f"set -a && {sources}{shlex.join(agent.argv)}"]
+    if conditions := service["ExecCondition"]:
+        agent.when = f"{shlex.join(_argv(conditions, agent.whole_env))} || exit 1"
     if (stdin := service.last("StandardInput")).startswith("file:"):
         agent.stdin = content_of(stdin.removeprefix("file:"))
     agent.timeout = next(filter(None, (_seconds(service.last(key)) for key in _TIMEOUTS)), None)
@@ -133,17 +140,31 @@ def _words(line: str) -> list[str]:
     return [plain(found[0]) for found in re.finditer(rf"(?:{_QUOTED}|\\.|\S)+", line)]
 
 
-def _variables(agent: Agent, service: _Unit) -> None:
+def _variables(agent: Agent, service: _Unit) -> list[str]:
+    """Returns the files that the job can read as it runs, so that their secrets stay in them."""
+    lines = [line for key in (*_COMMANDS, "ExecCondition") for line in service[key]]
+    named = re.findall(r"\$\{?(\w+)", " ".join(lines))
+    files = [path.lstrip("-") for path in service["EnvironmentFile"]]
+    files = [file for file in files if small_text(file)]
+    is_sourced = all(map(_is_shell, files))
     pairs = [word for line in service["Environment"] for word in _words(line)]
     for path in service["EnvironmentFile"]:
-        text = small_text(path.lstrip("-"))
+        text = small_text(file := path.lstrip("-"))
+        assignment = rf"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:(?:{_QUOTED})|(.*?))[ \t]*$"
+        found = re.findall(assignment, text or "")
         if text is None and not path.startswith("-"):
             agent.to_do(f"put the variables of {path} in env; the file cannot be read.")
+        elif is_sourced:
+            found = [each for each in found if each[0] in named]
         elif text:
-            agent.notes.append(f"The variables of {path.lstrip('-')} are copied as they are today.")
-        assignment = rf"(?m)^[ \t]*(\w+)[ \t]*=[ \t]*(?:(?:{_QUOTED})|(.*?))[ \t]*$"
-        pairs += [f"{name}={''.join(value)}" for name, *value in re.findall(assignment, text or "")]
+            agent.to_do(f"check env for secrets; the variables of {file} had to be copied.")
+        pairs += [f"{name}={''.join(value)}" for name, *value in found]
     agent.env.update(pair.partition("=")[::2] for pair in pairs if "=" in pair)
+    return files if is_sourced else []
+
+
+def _is_shell(file: str) -> bool:
+    return all(re.fullmatch(_SHELL_LINE, line) for line in Path(file).read_bytes().split(b"\n"))
 
 
 def _argv(lines: list[str], env: Mapping[str, str]) -> list[str]:

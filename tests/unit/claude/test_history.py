@@ -1,4 +1,5 @@
 import json
+import tomllib
 
 import pytest
 from hypothesis import given
@@ -6,12 +7,25 @@ from hypothesis import strategies as st
 
 from nestguard.claude import history, saved_sessions
 from nestguard.claude.history import ANY, Job
+from nestguard.jobs.importing import drafts
+from nestguard.jobs.importing.agents import Agent
+from nestguard.jobs.importing.tables import Table
 from nestguard.policy import rules
 from nestguard.policy.proposals import Needs
 
 
-def save(home, prompt, *, name="s", folder="/p", entrypoint="sdk-cli", result="ok", junk=""):
-    call = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": "git log"}}
+def save(
+    home,
+    prompt,
+    *,
+    name="s",
+    folder="/p",
+    entrypoint="sdk-cli",
+    result="ok",
+    junk="",
+    command="git log",
+):
+    call = {"type": "tool_use", "id": "t", "name": "Bash", "input": {"command": command}}
     answer = {"tool_use_id": "t", "type": "tool_result", "content": result}
     lines = [
         json.dumps(
@@ -133,3 +147,31 @@ WORDS = ["git", "sudo", "cd", "A=b", "sh", "-c", "cat", "run", "/a", "..", "~", 
 def test_proposed_rules_always_parse(text):
     listed = proposed(text, ("Write", {"file_path": text}), ("Grep", {"path": text})).rules
     assert rules.parse(",".join(listed)) == listed
+
+
+def test_an_imported_list_covers_the_runs_that_the_job_started(tmp_path):
+    def imported(*argv):
+        table = Table(Agent("cron", "a", "tab", list(argv), "/p", {"HOME": str(tmp_path)}))
+        drafts._add_tool_lists({"a": table})
+        return table, tomllib.loads(table.text("a"))["jobs"]["a"].get("allowed_tools")
+
+    listed = "claude -p other --allowedTools 'Grep,Bash(mysql -phunter2 *)'"
+    save(tmp_path, "boss", name="1", command=f"claude -p child; {listed}")
+    save(tmp_path, "child", name="2", command="claude -p grandchild")
+    save(tmp_path, "grandchild", name="3", command="make report")
+    save(tmp_path, "other", name="4", command="curl x")
+    table, tools = imported("claude", "-p", "boss")
+    assert {*tools} - {"Bash(mysql -p[secret] *)"} == {
+        "Bash(claude *)",
+        "Grep",
+        "Bash(make report *)",
+    }
+    assert "hunter2" not in table.text("a")
+    # nestguard refuses a call that has no list.
+    table, tools = imported("sh", "-c", "nestguard run --label a -- -p new | mail me")
+    assert tools is None and "TO DO: No past run" in table.text("a")
+
+
+def test_rules_that_are_hard_to_undo_get_a_note():
+    assert "what Bash(rm *) can do" in proposed("rm -rf build", "git log").notes[0]
+    assert not proposed("git log").notes
