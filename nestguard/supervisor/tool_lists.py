@@ -71,6 +71,9 @@ def permissions_of(call: Call, tools: list[str] | None, denied: Sequence[str] = 
     deny += [str(rules.path_rule("Edit", folder, pattern)) for folder, pattern in globs]
     protect = [os.path.normpath(os.path.join(glob.escape(f), p)) for f, p in globs]
     delegated = call.anchored(delegated)
+    if _is_plain_call_of_job(call):  # It has no option to pass on the job's delegate_tools.
+        own = call.inherited.tools or []
+        delegated += [rule for rule in call.inherited.ceiling or () if rule not in own]
     if tools is not None or delegated:  # Else it hands on its parent's ceiling, with the grant.
         delegated += call.request.grant.delegated
     narrowed = permissions.narrowed(call.inherited, tools, delegated, call.anchored(deny), protect)
@@ -91,13 +94,18 @@ class Tools(NamedTuple):
     is_plain: bool
 
 
-def with_list_of_job(call: Call, line: CommandLine) -> CommandLine:
-    """A plain call in a command job's script runs with the job's list, which is the owner's own."""
+def _is_plain_call_of_job(call: Call) -> bool:
+    """Whether it is in the script of a command job that has a list of the owner's own."""
     above = call.parent
     if not (call.request.adopted and above and above.kind is Kind.EXEC and above.exclusive):
+        return False
+    return call.inherited.tools is not None and not parent.calling_model(call.ancestors)
+
+
+def with_list_of_job(call: Call, line: CommandLine) -> CommandLine:
+    if not _is_plain_call_of_job(call):
         return line
-    if (listed := call.inherited.tools) is None or parent.calling_model(call.ancestors):
-        return line
+    above, listed = call.ancestors[-1], call.inherited.tools or []
     changed = plain.with_list(call.run.cwd, line, listed)
     for flag in line.flags:
         notice = f"{flag.spelled()[0]} was dropped; the tools are those of [jobs.{above.label}]"

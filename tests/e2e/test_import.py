@@ -192,11 +192,15 @@ def test_a_scripts_plain_call_gets_its_jobs_list_and_no_model_does(offline):
     offline.api.script("a", bash(f"claude -p hi {BYPASS}"), say("done"))
     line = f"claude -p '[[a]]' {BYPASS}"
     listed = 'allowed_tools = ["Bash(claude *)", "WebFetch"]'
-    configure(offline, f'[jobs.a]\ncommand = "{line}"\n{listed}\n[jobs.b]\ncommand = "{line}"')
+    more = 'delegate_tools = ["WebSearch"]'
+    configure(
+        offline, f'[jobs.a]\ncommand = "{line}"\n{listed}\n{more}\n[jobs.b]\ncommand = "{line}"'
+    )
     done = offline.nestguard("job", "run", "a")
     assert f"{BYPASS} was dropped" in done.stderr
     _, child, grandchild = ledger_runs(offline)
     assert child.permissions.tools == ["Bash(claude *)", "WebFetch"]
+    assert child.permissions.ceiling == ["Bash(claude *)", "WebFetch", "WebSearch"]
     assert "bypasses the tool list" in grandchild.verdict.reason
     assert offline.nestguard("job", "run", "b").returncode == 77
     by_exec = ["exec", "--label", "x", "--allowed-tools", "Read", "--", "sh", "-c", line]
