@@ -72,8 +72,8 @@ def permissions_of(call: Call, tools: list[str] | None, denied: Sequence[str] = 
     protect = [os.path.normpath(os.path.join(glob.escape(f), p)) for f, p in globs]
     delegated = call.anchored(delegated)
     if _is_plain_call_of_job(call):  # It has no option to pass on the job's delegate_tools.
-        own = call.inherited.tools or []
-        delegated += [rule for rule in call.inherited.ceiling or () if rule not in own]
+        listed = call.inherited.tools or []
+        delegated += [rule for rule in call.inherited.ceiling or () if rule not in listed]
     if tools is not None or delegated:  # Else it hands on its parent's ceiling, with the grant.
         delegated += call.request.grant.delegated
     narrowed = permissions.narrowed(call.inherited, tools, delegated, call.anchored(deny), protect)
