@@ -94,6 +94,28 @@ def test_a_models_script_is_adopted_and_its_shell_keeps_the_owners_functions(off
     assert offline.api.seen("a")[1].tool_results == ["mine\nok"]
 
 
+@pytest.mark.parametrize("shell", SHELLS)
+@pytest.mark.parametrize("start", ["claude", "nestguard run --label b --"])
+def test_a_model_can_kill_the_child_that_it_started_in_the_background(offline, shell, start):
+    offline.api.script("b", bash("touch began; sleep 100"))
+    line = f"""{start} -p '[[b]]' --allowedTools Bash >/dev/null 2>&1 &
+    until [ -e began ]; do sleep 0.05; done; kill $!; wait $!; nestguard tree --json"""
+    prompt = offline.api.script("a", bash(line), say("done"), say("done"))
+    run(offline, "a", prompt, "--timeout", "30", env={"SHELL": shutil.which(shell)})
+    (child,) = json.loads(offline.api.seen("a")[1].tool_results[0])["children"]
+    assert child["cause"] == "stopped"
+
+
+@pytest.mark.parametrize("shell", SHELLS)
+def test_a_models_own_path_does_not_hide_the_shim(offline, shell):
+    path = f"{script(offline.home / 'bin/claude', 'echo bypassed').parent}:/usr/bin:/bin"
+    calls = [bash(form.format(path=path, shell=shell)) for form in FORMS]
+    prompt = offline.api.script("a", *calls, say("done"))
+    run(offline, "a", prompt, env={"SHELL": shutil.which(shell)})
+    reached = ["Claude Code" in text for text in offline.api.seen("a")[-1].tool_results]
+    assert dict(zip(FORMS, reached, strict=True)) == dict.fromkeys(FORMS, True)
+
+
 @pytest.mark.parametrize(
     ("text", "fix"),
     [

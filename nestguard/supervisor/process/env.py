@@ -108,9 +108,9 @@ def _env_file(folder: str) -> str:
 unset {owner_hooks.MARKER}
 {shell_sessions.RECORDING}
 unalias claude nestguard 2>/dev/null || true
-function claude {{ {quote(folder)}/claude "$@"; }}
-function nestguard {{ {quote(folder)}/nestguard "$@"; }}
+unset -f claude nestguard 2>/dev/null || true
 export PATH={quote(folder)}:"$PATH"
+{shell_files.for_tool_shell(folder)}
 export {TRAP_VARIABLE}="${{{TRAP_VARIABLE}:-{TRAP}}}"
 """
 

@@ -1,7 +1,8 @@
 """The files that bash and zsh read before a script, which keep the shims first on its PATH.
 
 A trap does that before each command. A function named `claude` would miss `timeout 60 claude`,
-and change what `command -v claude` prints, so one is defined only where the trap cannot help.
+change what `command -v claude` prints, and make `claude & kill $!` kill only a subshell. So one is
+defined only where the trap cannot help.
 """
 
 import os
@@ -11,16 +12,16 @@ from shlex import quote
 from nestguard.claude.program import is_shim_folder
 from nestguard.supervisor.process.shell_sessions import RECORDING
 
-_BASH_FILE = "bash_env.sh"
+_BASH_FILE, _TRAP_FILE = "bash_env.sh", "bash_trap.sh"
 # Shell code from `job import`, which turns a call of claude by its path into a plain one.
 FUNCTIONS_VARIABLE = "NESTGUARD_SHELL_FUNCTIONS"
 
+_OWN_BASH_ENV = 'if [ -f "${NESTGUARD_USER_BASH_ENV:-}" ]; then . "$NESTGUARD_USER_BASH_ENV"; fi\n'
 # Standard error is closed off so that `set -x` does not show the trap. `set -T` takes it into
 # functions and subshells, but would do the same to the script's own RETURN or DEBUG trap.
 # Assigning to a read-only PATH ends the shell under `set -e` even before `||`, and in POSIX mode
 # without `command`.
-_BASH = r"""if [ -f "${NESTGUARD_USER_BASH_ENV:-}" ]; then . "$NESTGUARD_USER_BASH_ENV"; fi
-__nestguard_shims=FOLDER
+_BASH_TRAP = r"""__nestguard_shims=FOLDER
 __nestguard_function() { function claude { "$__nestguard_shims/claude" "$@"; }; }
 set -T
 trap '{
@@ -64,10 +65,19 @@ TRAPDEBUG() {
 
 def files(folder: str) -> dict[str, str]:
     """Their texts by name, for this folder of shims."""
-    texts = {_BASH_FILE: _BASH, ".zshenv": _ZSH}
     # A hook's script leads a session too.
     start = f'{RECORDING}\neval "${{{FUNCTIONS_VARIABLE}-}}"\n'
-    return {name: start + text.replace("FOLDER", quote(folder)) for name, text in texts.items()}
+    texts = {
+        _BASH_FILE: start + _OWN_BASH_ENV + _BASH_TRAP,
+        _TRAP_FILE: _BASH_TRAP,
+        ".zshenv": start + _ZSH,
+    }
+    return {name: text.replace("FOLDER", quote(folder)) for name, text in texts.items()}
+
+
+def for_tool_shell(folder: str) -> str:
+    """The Bash tool's bash does not read BASH_ENV. Its zsh does read .zshenv."""
+    return f'if [ -n "${{BASH_VERSION-}}" ]; then . {quote(os.path.join(folder, _TRAP_FILE))}; fi'
 
 
 def variables(folder: str, env: Mapping[str, str]) -> dict[str, str]:
