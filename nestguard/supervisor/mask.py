@@ -30,10 +30,11 @@ _STRUCTURE = ("role", "subtype", "type")
 class Mask:
     """Patterns are of bytes, so that a word also ends where Japanese text begins."""
 
-    def __init__(self) -> None:
-        self._patterns: dict[str, bytes] = {}
-        self._any: re.Pattern[bytes] | None = None
-        self._in_json: list[bytes] = []
+    def __init__(self, known: "Mask | None" = None) -> None:
+        """It begins with the secrets of `known`."""
+        self._patterns: dict[str, bytes] = dict(known._patterns) if known else {}
+        self._any: re.Pattern[bytes] | None = known._any if known else None
+        self._in_json: list[bytes] = known._in_json if known else []
 
     def add_variables(self, env: Mapping[str, str]) -> None:
         found: dict[str, str] = {}

@@ -62,7 +62,7 @@ class Supervisor:
         self.on_move: Callable[[str], None] = lambda folder: None
         #: Names what is at work now, for the verdict of a timeout.
         self.describe_running: Callable[[], Sequence[str]] = tuple
-        self.mask = Mask()
+        self.mask = Mask(plan.request.caller.mask if plan.request.caller else None)
         self.log = RunLog(ledger, self.run.id, self.mask)
         resources.callback(self.log.close)
         with ledger.reporting_errors():

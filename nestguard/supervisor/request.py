@@ -15,6 +15,7 @@ from nestguard.ledger.database import Ledger
 from nestguard.policy import units
 from nestguard.policy.outcomes import OK, Cause, UsageError, Verdict, failed, stopped
 from nestguard.policy.runs import RUN_ID, UNNAMED, Kind, Run, Work
+from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.process.spawn import Sink
 
 T = TypeVar("T")
@@ -186,6 +187,8 @@ class Caller(NamedTuple):
 
     folder: str
     env: Mapping[str, str]
+    # The parent's model may have seen these secrets, and put one in the call.
+    mask: Mask | None = None
 
 
 class Grant(NamedTuple):

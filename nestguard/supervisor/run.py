@@ -140,7 +140,8 @@ def _refuse(
     ledger: Ledger, request: Request, ancestors: Sequence[Run], verdict: Verdict, listener: Listener
 ) -> Result:
     run = refused_run(ledger, request, ancestors)
-    (mask := Mask()).add_variables({**os.environ, **(request.options.env or {})})
+    mask = Mask(request.caller.mask if request.caller else None)
+    mask.add_variables({**os.environ, **(request.options.env or {})})
     missing = tuple(rule for rule in verdict.missing_rules if mask.text(rule) == rule)
     verdict = verdict._replace(reason=mask.text(verdict.reason), missing_rules=missing)
     listener.planned(run, parent.calling_model(ancestors) is not None)

@@ -24,6 +24,7 @@ STORED_FILES = (CALL_FILE, OUTPUT_FILE, EVENTS_FILE)
 _MARK = "\ue000"
 # Nobody can tell which of their values are secret.
 _MAY_HOLD_SECRETS = re.compile(r'"(env|headers|args|url|apiKeyHelper)"\s*:')
+_NOT_STORED = "its call may hold a secret, and so was not stored"
 
 
 class Output(NamedTuple):
@@ -56,7 +57,7 @@ def _read(home: str, run_id: str, name: str) -> str | None:
 
 def save_output(home: str, run_id: str, output: Output, text: str, mask: Mask) -> None:
     saved = json.dumps(output._asdict(), ensure_ascii=False)
-    if mask.text(text) != text or mask.line(line := saved.encode(errors="replace")) != line:
+    if mask.text(text) != text or _holds_secret(saved, mask):
         saved = json.dumps(Output(is_whole=False)._asdict())
     _write(home, run_id, OUTPUT_FILE, saved)
 
@@ -79,11 +80,20 @@ def save_call(home: str, run_id: str, request: Request, mask: Mask) -> None:
             text = text.replace(spelled, f"{_MARK}{name}{_MARK}")
     line = arguments.parse(call.argv if call.kind is Kind.CLAUDE else ())
     inline = [*line.values("--settings"), *line.values("--mcp-config")]
-    encoded = text.encode(errors="replace")
-    if mask.line(encoded) != encoded or any(map(_MAY_HOLD_SECRETS.search, inline)):
-        save_problem(home, run_id, "its call may hold a secret, and so was not stored")
+    if _holds_secret(text, mask) or any(map(_MAY_HOLD_SECRETS.search, inline)):
+        save_problem(home, run_id, _NOT_STORED)
     else:
         _write(home, run_id, CALL_FILE, text)
+
+
+def drop_call_with_secret(home: str, run_id: str, mask: Mask) -> None:
+    """The secrets in Claude Code's settings are known only once it has started."""
+    if _holds_secret(_read(home, run_id, CALL_FILE) or "", mask):
+        save_problem(home, run_id, _NOT_STORED)
+
+
+def _holds_secret(json_text: str, mask: Mask) -> bool:
+    return mask.line(line := json_text.encode(errors="replace")) != line
 
 
 def save_problem(home: str, run_id: str, problem: str) -> None:

@@ -364,6 +364,14 @@ def test_secrets_are_not_stored_but_fetched_again(offline):
     assert go_on(offline, env=env).returncode == 0
 
 
+def test_a_secret_that_only_claudes_settings_name_is_not_stored(offline):
+    secret = "made-up-secret-value"
+    write(offline.home / ".claude/settings.json", {"env": {"DEPLOY_TOKEN": secret}})
+    assert run(offline, "a", f"Deploy with {secret}", "--verify", "false").returncode == 1
+    assert not files_holding(offline.state, secret)
+    assert "may hold a secret" in go_on(offline).stderr
+
+
 def test_piped_input_is_kept_for_claude_and_asked_for_again_for_a_script(offline):
     offline.api.script("a", stall())
     run(offline, "a", "[[a]]", "--timeout", "1", input="the data")

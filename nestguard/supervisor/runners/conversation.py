@@ -237,14 +237,17 @@ class Conversation:
         folder = self.session.folders_of_calls.pop(call.tool_use_id, supervisor.run.cwd)
         # As from its shell, where the login comes from the vault.
         env = {name: value for name, value in supervisor.env.items() if name != login.OAUTH_TOKEN}
+        caller = Caller(folder, env, supervisor.mask)
         request = delegation.request_for(call.arguments)._replace(
-            parent=supervisor.run.id, caller=Caller(folder, env), ledger=supervisor.ledger
+            parent=supervisor.run.id, caller=caller, ledger=supervisor.ledger
         )
         return self._children.start(request, call)
 
     def _confirm(self, confirmed: Confirmed) -> None:
         supervisor = self._supervisor
         supervisor.mask.add_variables(confirmed.variables)
+        if confirmed.variables:
+            stored.drop_call_with_secret(supervisor.ledger.home, supervisor.run.id, supervisor.mask)
         assert supervisor.run.permissions is not None
         with supervisor.ledger.write():
             supervisor.update(
