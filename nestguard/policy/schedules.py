@@ -13,6 +13,7 @@ from cronsim import CronSim, CronSimError
 
 MAX_SCHEDULE_CHARS = 500
 MAX_LAUNCHD_ENTRIES = 2000
+SEPARATOR = "; "
 
 _NAMED = {
     "@hourly": "0 * * * *",
@@ -38,12 +39,19 @@ class _Pattern(NamedTuple):
 
 
 def parse_schedule(value: object) -> str:
-    """Five cron fields, from those or from a name such as `@daily`."""
+    """Cron lines with semicolons between them. It fires whenever one of them does."""
     if not isinstance(value, str) or len(value) > MAX_SCHEDULE_CHARS:
         raise ValueError(
-            f"a schedule is a string of up to {MAX_SCHEDULE_CHARS} characters; {_FORM}"
+            f"a schedule is a string of up to {MAX_SCHEDULE_CHARS} characters, with a semicolon "
+            f"between several times; {_FORM}"
         )
-    schedule = " ".join(_NAMED.get(value.strip().lower(), value).split())
+    lines = [line.strip() for line in value.split(";") if line.strip()] or [value]
+    return SEPARATOR.join(dict.fromkeys(map(_parse_line, lines)))
+
+
+def _parse_line(value: str) -> str:
+    """Five cron fields, from those or from a name such as `@daily`."""
+    schedule = " ".join(_NAMED.get(value.lower(), value).split())
     if len(schedule.split()) != 5:
         raise ValueError(f"{value!r} does not have five fields; {_FORM}")
 
@@ -57,15 +65,20 @@ def parse_schedule(value: object) -> str:
 
 
 def next_firing(schedule: str, after: datetime) -> datetime:
-    return next(CronSim(schedule, after))
+    return min(next(CronSim(line, after)) for line in schedule.split(SEPARATOR))
 
 
 def _patterns(schedule: str) -> list[_Pattern]:
+    lines = parse_schedule(schedule).split(SEPARATOR)
+    return [pattern for line in lines for pattern in _patterns_of_line(line)]
+
+
+def _patterns_of_line(line: str) -> list[_Pattern]:
     def unless_all(values: Iterable[int], count: int) -> list[int]:
         distinct = sorted(set(values))
         return distinct if len(distinct) < count else []
 
-    cron = CronSim(parse_schedule(schedule), datetime.min)
+    cron = CronSim(line, datetime.min)
     both = _Pattern(
         unless_all(cron.minutes, 60),
         unless_all(cron.hours, 24),

@@ -86,7 +86,8 @@ def seventeen_agents(offline, claude):
     agent("bypass", [claude, "-p", ask("bypass"), BYPASS], fmt=plistlib.FMT_BINARY)
     mode = ["--permission-mode", "acceptEdits"]
     agent("edits", ["/usr/bin/env", "X=1", "claude", *mode, "-p", ask("edits")], StartInterval=1800)
-    agent("no-list", [claude, "-p", ask("no-list")])
+    twice = [{"Hour": 9, "Minute": 0}, {"Hour": 17, "Minute": 30}]
+    agent("no-list", [claude, "-p", ask("no-list")], StartCalendarInterval=twice)
     line = f'cd {here} && claude -p "{ask("login")}" --permission-mode bypassPermissions'
     write(home / ".bash_profile", f"export PATH={path}\n")
     agent("login", ["/bin/bash", "-lc", line], folder=None)
@@ -174,6 +175,7 @@ def test_seventeen_agents_run_with_no_edit(offline, schedulers):
         runs = pool.map(lambda name: offline.nestguard("job", "run", name), jobs)
         assert {run.args[-1]: run.stdout + run.stderr for run in runs if run.returncode} == {}
 
+    assert jobs["no-list"]["schedule"] == "0 9 * * *; 30 17 * * *"
     assert all(path.exists() for path in made.values())
     assert {path: path.read_text() for path in logs} == logs and len(logs) == 7
     assert "the data" in offline.api.seen("no-list")[1].tool_results[0]

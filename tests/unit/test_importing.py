@@ -2,7 +2,7 @@
 
 import shutil
 import subprocess
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice
 
 import pytest
@@ -29,13 +29,17 @@ def field(low, high):
 
 
 def firings(schedule, count=100):
-    return list(islice(CronSim(schedule, START), count))
+    every = (islice(CronSim(line, START), count) for line in schedule.split(";"))
+    return sorted({moment for moments in every for moment in moments})[:count]
 
 
-schedules = st.tuples(field(0, 59), field(0, 23), field(1, 28), field(1, 12), field(0, 7))
+cron_line = st.tuples(field(0, 59), field(0, 23), field(1, 28), field(1, 12), field(0, 7)).map(
+    " ".join
+)
+schedules = st.lists(cron_line, min_size=1, max_size=2).map("; ".join)
 
 
-@given(schedules.map(" ".join))
+@given(schedules)
 def test_a_schedule_comes_back_from_launchd(schedule):
     try:
         entries = for_launchd(schedule)
@@ -44,7 +48,7 @@ def test_a_schedule_comes_back_from_launchd(schedule):
     assert firings(calendars.from_launchd(entries)) == firings(schedule)
 
 
-@given(schedules.map(" ".join))
+@given(schedules)
 def test_a_schedule_comes_back_from_systemd(schedule):
     assert firings(calendars.from_systemd(for_systemd(schedule))) == firings(schedule)
 
@@ -69,7 +73,6 @@ def test_on_calendar_fires_when_systemd_says(form):
     [
         (calendars.from_interval, 7 * 3600, "divide"),
         (calendars.from_interval, 90, "divide"),
-        (calendars.from_launchd, [{"Hour": 9, "Minute": 0}, {"Hour": 17, "Minute": 30}], "30 17"),
         (calendars.from_launchd, [{"Hour": "9"}], "no valid Hour"),
         (calendars.from_launchd, [{"hour": 9}], "may only have"),
         (calendars.from_launchd, [], "empty"),
@@ -82,6 +85,12 @@ def test_on_calendar_fires_when_systemd_says(form):
 def test_a_schedule_that_would_differ_is_not_translated(translate, old, why):
     with pytest.raises(ValueError, match=why):
         translate(old)
+
+
+def test_every_interval_that_divides_a_day_is_kept():
+    for minutes in (each for each in range(1, 1441) if 1440 % each == 0):
+        expected = [START + timedelta(minutes=minutes * number) for number in range(1, 101)]
+        assert firings(calendars.from_interval(minutes * 60)) == expected
 
 
 def test_a_crontab_is_read_as_cron_reads_it():

@@ -9,7 +9,7 @@ import zoneinfo
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 
-from nestguard.policy.schedules import parse_schedule
+from nestguard.policy.schedules import SEPARATOR, parse_schedule
 
 # Minutes, hours, days, months and weekdays. It fires when all match.
 Pattern = tuple[frozenset[int], ...]
@@ -17,6 +17,7 @@ Pattern = tuple[frozenset[int], ...]
 _RANGES = (range(60), range(24), range(1, 32), range(1, 13), range(7))
 _ALL = tuple(map(frozenset, _RANGES))
 _DAY, _WEEKDAY = 2, 4
+_DAY_SECONDS = 86_400
 _LAUNCHD_KEYS = ("Minute", "Hour", "Day", "Month", "Weekday")
 _WEEKDAYS = ("mon", "tue", "wed", "thu", "fri", "sat", "sun")
 _NAMED = {
@@ -39,14 +40,12 @@ _ON_CALENDAR = re.compile(
 
 
 def from_interval(seconds: float) -> str:
-    minutes, hours = seconds / 60, seconds / 3600
-    if minutes in (1, 2, 3, 4, 5, 6, 10, 12, 15, 20, 30):
-        return f"*/{minutes:.0f} * * * *".replace("*/1 ", "* ")
-    if hours in (1, 2, 3, 4, 6, 8, 12):
-        return f"0 */{hours:.0f} * * *".replace("*/1 ", "* ")
-    if hours in (24, 7 * 24):
-        return "0 0 * * *" if hours == 24 else "0 0 * * 0"
-    raise ValueError("cron can only repeat at intervals that divide an hour or a day")
+    if seconds == 7 * _DAY_SECONDS:
+        return parse_schedule("@weekly")
+    if seconds <= 0 or seconds % 60 or _DAY_SECONDS % seconds:
+        raise ValueError("cron can only repeat at whole minutes that divide a day")
+    starts = range(0, _DAY_SECONDS // 60, int(seconds) // 60)
+    return from_launchd([{"Hour": start // 60, "Minute": start % 60} for start in starts])
 
 
 def from_launchd(entries: Sequence[Mapping[str, object]]) -> str:
@@ -66,11 +65,11 @@ def from_launchd(entries: Sequence[Mapping[str, object]]) -> str:
             patterns += [_opened(pattern, _DAY), _opened(pattern, _WEEKDAY)]
         else:
             patterns.append(pattern)
-    return _as_one_line(patterns)
+    return _in_few_lines(patterns)
 
 
 def from_systemd(expressions: Sequence[str]) -> str:
-    return _as_one_line(map(_on_calendar, expressions))
+    return _in_few_lines(map(_on_calendar, expressions))
 
 
 def from_cron(fields: str, zone: str | None) -> str:
@@ -86,7 +85,7 @@ def _require_local(zone: str | None) -> None:
         other = zoneinfo.ZoneInfo(zone)
     except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
         raise ValueError(f"{zone} is no time zone known here") from None
-    for moment in (time.time() + day * 86_400 for day in range(366)):
+    for moment in (time.time() + day * _DAY_SECONDS for day in range(366)):
         local = timedelta(seconds=time.localtime(moment).tm_gmtoff)
         if datetime.fromtimestamp(moment, other).utcoffset() != local:
             raise ValueError(f"it is in {zone} time, and a schedule is in local time")
@@ -123,7 +122,7 @@ def _opened(pattern: Pattern, at: int) -> Pattern:
     return (*pattern[:at], _ALL[at], *pattern[at + 1 :])
 
 
-def _as_one_line(patterns: Iterable[Pattern]) -> str:
+def _in_few_lines(patterns: Iterable[Pattern]) -> str:
     merged = list(patterns)
     for at in (*range(5), *range(5)):
         groups: dict[Pattern, frozenset[int]] = {}
@@ -131,18 +130,9 @@ def _as_one_line(patterns: Iterable[Pattern]) -> str:
             others = _opened(pattern, at)
             groups[others] = groups.get(others, frozenset()) | pattern[at]
         merged = [(*each[:at], values, *each[at + 1 :]) for each, values in groups.items()]
-    if len(merged) == 1:
-        return parse_schedule(_line(merged[0]))
-    for by_day, by_weekday in itertools.permutations(merged) if len(merged) == 2 else ():
-        if _opened(by_day, _DAY) == _opened(by_weekday, _WEEKDAY):
-            # Without a star at the start of either field, cron takes the day or the weekday.
-            fields = _line(by_day).split()
-            fields[_DAY], fields[_WEEKDAY] = _listed(by_day[_DAY]), _listed(by_weekday[_WEEKDAY])
-            return parse_schedule(" ".join(fields))
     if not merged:
         raise ValueError("it is empty")
-    lines = ", ".join(f'"{_line(pattern)}"' for pattern in merged)
-    raise ValueError(f"it is not one cron line, so copy this table for each of {lines}")
+    return parse_schedule(SEPARATOR.join(map(_line, merged)))
 
 
 def _line(pattern: Pattern) -> str:

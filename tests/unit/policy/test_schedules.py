@@ -33,11 +33,12 @@ def is_plain(schedule):
     return all(fields[i] == "*" or expanded[i] not in (["*"], list(range(7))) for i in (2, 4))
 
 
-schedules = (
+lines = (
     st.tuples(field(0, 59), field(0, 23), field(1, 28), field(1, 12), field(0, 7))
     .map(" ".join)
     .filter(is_plain)
 )
+schedules = st.lists(lines, min_size=1, max_size=2).map("; ".join)
 moments = st.datetimes(datetime(2026, 1, 1), datetime(2029, 1, 1)).map(
     lambda moment: moment.replace(second=0, microsecond=0)
 )
@@ -45,8 +46,8 @@ moments = st.datetimes(datetime(2026, 1, 1), datetime(2029, 1, 1)).map(
 
 def by_cron(schedule, start):
     # The flag gives Debian's and Vixie's reading of a day field that starts with a star.
-    cron = croniter(schedule, start, implement_cron_bug=True)
-    return [cron.get_next(datetime) for _ in range(FIRINGS)]
+    crons = [croniter(line, start, implement_cron_bug=True) for line in schedule.split(";")]
+    return sorted({cron.get_next(datetime) for cron in crons for _ in range(FIRINGS)})[:FIRINGS]
 
 
 def by_launchd(entries, start):
@@ -109,6 +110,7 @@ def test_the_next_run_is_the_same_as_crons(schedule, start):
         ("00 07 * * 7", "0 7 * * 0"),
         ("@Weekly", "0 0 * * sun"),
         ("0 7 1-31 * 3", "0 7 * * *"),
+        ("@daily;0 9 * * * ;\n0 9 * * *;", "0 0,9 * * *"),
     ],
 )
 def test_other_spellings_give_the_same_schedule(typed, same_as):
@@ -121,6 +123,9 @@ def test_other_spellings_give_the_same_schedule(typed, same_as):
         (7, "a string"),
         ("0 0 7 * * 3", "five fields"),
         ("@reboot", "five fields"),
+        (";", "five fields"),
+        ("0 9 * * *; 30 17", "'30 17' does not have five fields"),
+        (["0 9 * * *", "30 17 * * *"], "semicolon"),
         ("0 24 * * *", "bad hour"),
         ("0 7 31 2 *", "bad day-of-month"),
         ("0 7 L * *", "L or #"),
