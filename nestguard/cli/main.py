@@ -6,9 +6,12 @@ import gc
 import os
 import sys
 
+from nestguard.config import calling_shell
+
 
 def main() -> None:
     _open_standard_streams()
+    calling_shell.end_with_it()
     words = sys.argv[1:]
     if words[:1] in (["run"], ["exec"], ["adopt"]) and "--" in words:
         gc.set_threshold(50_000)  # Imports make many objects and no garbage.

@@ -8,6 +8,8 @@ import pytest
 from helpers import configure, ledger_runs, run, script, write
 from scheduling_helpers import in_process
 
+from nestguard.config import calling_shell
+from nestguard.supervisor import FUNCTIONS_VARIABLE
 from nestguard.testing import bash, say
 
 SHELLS = ["bash", "zsh"]
@@ -94,26 +96,34 @@ def test_a_models_script_is_adopted_and_its_shell_keeps_the_owners_functions(off
     assert offline.api.seen("a")[1].tool_results == ["mine\nok"]
 
 
-@pytest.mark.parametrize("shell", SHELLS)
-@pytest.mark.parametrize("start", ["claude", "nestguard run --label b --"])
-def test_a_model_can_kill_the_child_that_it_started_in_the_background(offline, shell, start):
+@pytest.mark.parametrize(
+    ("shell", "start", "caller"),
+    [
+        ("bash", "claude", "model"),
+        ("zsh", "nestguard run --label b --", "model"),
+        ("bash", "PATH=/usr/bin:/bin claude", "script"),
+        ("zsh", "PATH=/usr/bin:/bin claude", "script"),
+        ("bash", "/old/claude", "script"),
+    ],
+)
+def test_a_child_in_the_background_ends_when_killed_and_not_before(offline, shell, start, caller):
     offline.api.script("b", bash("touch began; sleep 100"))
-    line = f"""{start} -p '[[b]]' --allowedTools Bash >/dev/null 2>&1 &
-    until [ -e began ]; do sleep 0.05; done; kill $!; wait $!; nestguard tree --json"""
-    prompt = offline.api.script("a", bash(line), say("done"), say("done"))
-    run(offline, "a", prompt, "--timeout", "30", env={"SHELL": shutil.which(shell)})
-    (child,) = json.loads(offline.api.seen("a")[1].tool_results[0])["children"]
-    assert child["cause"] == "stopped"
-
-
-@pytest.mark.parametrize("shell", SHELLS)
-def test_a_models_own_path_does_not_hide_the_shim(offline, shell):
-    path = f"{script(offline.home / 'bin/claude', 'echo bypassed').parent}:/usr/bin:/bin"
-    calls = [bash(form.format(path=path, shell=shell)) for form in FORMS]
-    prompt = offline.api.script("a", *calls, say("done"))
-    run(offline, "a", prompt, env={"SHELL": shutil.which(shell)})
-    reached = ["Claude Code" in text for text in offline.api.seen("a")[-1].tool_results]
-    assert dict(zip(FORMS, reached, strict=True)) == dict.fromkeys(FORMS, True)
+    offline.api.script("c", bash("until [ -e go ]; do sleep 0.05; done; touch made"), say("done"))
+    rest = "--allowedTools Bash >/dev/null 2>&1 &"
+    text = f"""({start} -p '[[c]]' {rest})
+    {start} -p '[[b]]' {rest}
+    until [ -e began ]; do sleep 0.05; done; kill $!
+    until nestguard runs --json | grep -q SIGTERM; do sleep 0.2; done; touch go
+    until nestguard runs --outcome ok --json | grep -q claude; do sleep 0.2; done"""
+    if caller == "model":
+        prompt = offline.api.script("a", bash(text), say("done"), say("done"))
+        run(offline, "a", prompt, "--timeout", "60", env={"SHELL": shutil.which(shell)})
+    else:
+        env = {FUNCTIONS_VARIABLE: calling_shell.function("/old/claude", "claude")}
+        job = shell_script(offline, shell, text)
+        offline.nestguard("exec", "--label", "a", "--timeout", "60", "--", job, env=env)
+    assert sorted(each.verdict.cause for each in ledger_runs(offline)[1:]) == ["", "stopped"]
+    assert (offline.project / "made").exists()
 
 
 @pytest.mark.parametrize(

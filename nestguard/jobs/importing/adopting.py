@@ -10,6 +10,7 @@ import re
 import shlex
 from typing import NamedTuple
 
+from nestguard.config import calling_shell
 from nestguard.jobs.importing.agents import Agent
 from nestguard.jobs.scripts import shell
 from nestguard.jobs.scripts.calls import Reading, small_text
@@ -88,7 +89,7 @@ def _with_functions(command: Command) -> Command:
     paths = [path for path in _paths(command) if re.fullmatch(_PLAIN_PATH, path)]
     calls = [call for call in command.reading.calls if call.bypass and call.program in paths]
     launchers = {call.launcher: call.program for call in calls if call.launcher}
-    lines = [f'function {path} {{ claude "$@"; }}' for path in paths]
+    lines = [calling_shell.function(path, "claude") for path in paths]
     for name, path in launchers.items():
         if re.fullmatch(_PLAIN_PATH, name) and name not in ("command", "exec"):
             lines.append(_launcher_function(name, path))

@@ -10,7 +10,7 @@ from shlex import join, quote
 from nestguard.claude import owner_hooks, program, sandbox
 from nestguard.claude.launch import TRAP, TRAP_VARIABLE
 from nestguard.claude.program import SHIM_MARK, is_shim_folder
-from nestguard.config import paths
+from nestguard.config import calling_shell, paths
 from nestguard.notify import traces
 from nestguard.policy.rules import FORCE_PUSH
 from nestguard.policy.runs import RUN_ID, Run
@@ -103,14 +103,17 @@ exit 127
 
 
 def _env_file(folder: str) -> str:
-    """Claude Code reads this before each Bash command, after the user's aliases and PATH."""
+    """Claude Code reads this before each Bash command, after the user's aliases and PATH.
+
+    It defines functions, since the trap of `shell_files` would slow each of a model's commands.
+    """
     return f"""if [ -f "${{{OWN_ENV_FILE_VARIABLE}:-}}" ]; then . "${OWN_ENV_FILE_VARIABLE}"; fi
 unset {owner_hooks.MARKER}
 {shell_sessions.RECORDING}
 unalias claude nestguard 2>/dev/null || true
-unset -f claude nestguard 2>/dev/null || true
+{calling_shell.function("claude", f"{quote(folder)}/claude")}
+{calling_shell.function("nestguard", f"{quote(folder)}/nestguard")}
 export PATH={quote(folder)}:"$PATH"
-{shell_files.for_tool_shell(folder)}
 export {TRAP_VARIABLE}="${{{TRAP_VARIABLE}:-{TRAP}}}"
 """
 
@@ -122,7 +125,8 @@ def _texts(folder: str) -> dict[str, str]:
 
 def _shim_folder(home: str, guard_git: bool) -> str:
     """Written once for each installation of nestguard."""
-    start = f"#!/bin/sh\nexport NESTGUARD_HOME={quote(home)}\nexec {join([*PYTHON, 'nestguard'])}"
+    head = f"#!/bin/sh\n{calling_shell.RECORD_PID}\nexport NESTGUARD_HOME={quote(home)}"
+    start = f"{head}\nexec {join([*PYTHON, 'nestguard'])}"
     files = {"nestguard": f'{start} "$@"\n', "claude": f'{start} adopt -- "$@"\n'}
     if guard_git:
         files["git"] = _GIT

@@ -1,8 +1,7 @@
 """The files that bash and zsh read before a script, which keep the shims first on its PATH.
 
 A trap does that before each command. A function named `claude` would miss `timeout 60 claude`,
-change what `command -v claude` prints, and make `claude & kill $!` kill only a subshell. So one is
-defined only where the trap cannot help.
+and change what `command -v claude` prints, so one is defined only where the trap cannot help.
 """
 
 import os
@@ -10,19 +9,20 @@ from collections.abc import Mapping
 from shlex import quote
 
 from nestguard.claude.program import is_shim_folder
+from nestguard.config import calling_shell
 from nestguard.supervisor.process.shell_sessions import RECORDING
 
-_BASH_FILE, _TRAP_FILE = "bash_env.sh", "bash_trap.sh"
+_BASH_FILE = "bash_env.sh"
 # Shell code from `job import`, which turns a call of claude by its path into a plain one.
 FUNCTIONS_VARIABLE = "NESTGUARD_SHELL_FUNCTIONS"
 
-_OWN_BASH_ENV = 'if [ -f "${NESTGUARD_USER_BASH_ENV:-}" ]; then . "$NESTGUARD_USER_BASH_ENV"; fi\n'
 # Standard error is closed off so that `set -x` does not show the trap. `set -T` takes it into
 # functions and subshells, but would do the same to the script's own RETURN or DEBUG trap.
 # Assigning to a read-only PATH ends the shell under `set -e` even before `||`, and in POSIX mode
 # without `command`.
-_BASH_TRAP = r"""__nestguard_shims=FOLDER
-__nestguard_function() { function claude { "$__nestguard_shims/claude" "$@"; }; }
+_BASH = r"""if [ -f "${NESTGUARD_USER_BASH_ENV:-}" ]; then . "$NESTGUARD_USER_BASH_ENV"; fi
+__nestguard_shims=FOLDER
+__nestguard_function() { CLAUDE_FUNCTION; }
 set -T
 trap '{
   case ${PATH-} in "$__nestguard_shims":*) ;;
@@ -56,7 +56,7 @@ TRAPDEBUG() {
   fi
   if [[ $PATH != $shims:* && ${(t)PATH} != *readonly* ]]; then export PATH=$shims:$PATH; fi
   if [[ $PATH != $shims:* || $ZSH_DEBUG_CMD == *(PATH=|path=|source )*' claude '* ]]; then
-    function claude { FOLDER/claude "$@"; }
+    CLAUDE_FUNCTION
   fi
   return 0
 }
@@ -65,19 +65,14 @@ TRAPDEBUG() {
 
 def files(folder: str) -> dict[str, str]:
     """Their texts by name, for this folder of shims."""
+    texts = {_BASH_FILE: _BASH, ".zshenv": _ZSH}
     # A hook's script leads a session too.
     start = f'{RECORDING}\neval "${{{FUNCTIONS_VARIABLE}-}}"\n'
-    texts = {
-        _BASH_FILE: start + _OWN_BASH_ENV + _BASH_TRAP,
-        _TRAP_FILE: _BASH_TRAP,
-        ".zshenv": start + _ZSH,
+    function = calling_shell.function("claude", "FOLDER/claude")
+    return {
+        name: start + text.replace("CLAUDE_FUNCTION", function).replace("FOLDER", quote(folder))
+        for name, text in texts.items()
     }
-    return {name: text.replace("FOLDER", quote(folder)) for name, text in texts.items()}
-
-
-def for_tool_shell(folder: str) -> str:
-    """The Bash tool's bash does not read BASH_ENV. Its zsh does read .zshenv."""
-    return f'if [ -n "${{BASH_VERSION-}}" ]; then . {quote(os.path.join(folder, _TRAP_FILE))}; fi'
 
 
 def variables(folder: str, env: Mapping[str, str]) -> dict[str, str]:
