@@ -24,7 +24,10 @@ _NAMED = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
-_FORM = 'write minute, hour, day, month and weekday, such as "0 7 * * 3" for Wednesdays at 7:00'
+_FORM = (
+    'write minute, hour, day, month and weekday, such as "0 7 * * 3" for Wednesdays at 7:00, '
+    "with a semicolon between several schedules"
+)
 _WEEKDAYS = ("Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat")
 
 
@@ -42,8 +45,7 @@ def parse_schedule(value: object) -> str:
     """Cron lines with semicolons between them. It fires whenever one of them does."""
     if not isinstance(value, str) or len(value) > MAX_SCHEDULE_CHARS:
         raise ValueError(
-            f"a schedule is a string of up to {MAX_SCHEDULE_CHARS} characters, with a semicolon "
-            f"between several times; {_FORM}"
+            f"a schedule is a string of up to {MAX_SCHEDULE_CHARS} characters; {_FORM}"
         )
     lines = [line.strip() for line in value.split(";") if line.strip()] or [value]
     return SEPARATOR.join(dict.fromkeys(map(_parse_line, lines)))

@@ -347,6 +347,15 @@ def test_a_failed_replace_leaves_only_the_old_agent_on(offline, schedulers, old_
         assert label not in schedulers["disabled"] and unit_files(offline) == before
 
 
+def test_a_schedule_that_could_not_be_installed_is_left_to_do(offline, schedulers):
+    argv = ["claude", "-p", "hi", "--allowedTools", "Read"]
+    plist(offline, "daily", argv)
+    plist(offline, "march", argv, StartCalendarInterval={"Month": 3, "Weekday": 1, "Hour": 9})
+    done = job_import(offline, "--write")
+    assert done.stdout.count("TO DO: add a schedule") == 1
+    assert in_process(offline, "job", "install", "--all", "--scheduler", "launchd").returncode == 0
+
+
 def test_an_edit_that_cannot_be_avoided_is_named_and_comes_before_a_replace(offline, schedulers):
     inner = program(
         offline.project / "inner.sh", "/opt/claude -p hi --allowedTools Read", "/bin/sh"

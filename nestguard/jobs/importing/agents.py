@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from nestguard import supervisor
+from nestguard.config import platform
 from nestguard.jobs.scripts import shell
 from nestguard.jobs.scripts.calls import Reading
+from nestguard.policy.schedules import for_launchd
 
 # Starts a note without which the job does not do what the agent did.
 TO_DO = "TO DO: "
@@ -81,7 +83,10 @@ class Agent:
     def translate_schedule(self, translate: Callable[[], str], written: str) -> None:
         """`translate` raises a ValueError that says why there is no exact schedule."""
         try:
-            self.schedule = translate()
+            schedule = translate()
+            if "launchd" in (self.scheduler, platform.scheduler_name()):
+                for_launchd(schedule)  # Else it would fail `job install --all`.
+            self.schedule = schedule
         except ValueError as error:
             self.to_do(f"add a schedule. {written} was not translated: {error}.")
 

@@ -171,7 +171,7 @@ class Table:
     def _as_command(self) -> None:
         agent, command = self.agent, adopting.adopted(self.agent)
         if command.argv != agent.argv or command.env:
-            self.notes.append("It is reworded so that nestguard sees its calls of claude.")
+            self.notes.append("Its command or env is adjusted, so that nestguard sees its calls.")
         for problem, fix in command.reading.bypasses:
             self._to_do(f"{problem}; {fix}.")
         argv = list(self._without_secrets(command.argv))
