@@ -11,12 +11,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from nestguard.claude import confinement, reads, settings_file
+from nestguard.claude import arguments, confinement, reads, settings_file
 from nestguard.claude.arguments import CommandLine
 from nestguard.claude.launch import Launch
 from nestguard.claude.protocol import Json, table
 from nestguard.policy import rules, shell, suggestions
-from nestguard.policy.outcomes import Cause, Refusal
+from nestguard.policy.outcomes import Cause, Refusal, UsageError
 from nestguard.policy.permissions import UNGUARDABLE, call_allowed, matching_rule, moved
 from nestguard.policy.runs import Permissions
 
@@ -61,6 +61,15 @@ def read_settings(
         # A pipe can be read only once.
         elif os.path.isfile(path := os.path.join(cwd, source)):
             yield root, settings_file.read(path)
+
+
+def settings_variables(cwd: str, env: Mapping[str, str]) -> dict[str, str]:
+    """What the settings files would give a `claude` there. A run reports a broken file itself."""
+    found: dict[str, str] = {}
+    with contextlib.suppress(UsageError):
+        for _, settings in read_settings(cwd, arguments.parse(()), env):
+            found.update((name, str(value)) for name, value in table(settings.get("env")).items())
+    return found
 
 
 def _flag_root(cwd: str, line: CommandLine) -> str:

@@ -17,7 +17,7 @@ def call_of(ledger: Ledger, run: Run) -> Request:
             "or a session of `nestguard mcp`, whose model has to delegate again"
         )
     for each in continuations.chain(ledger, run):
-        if request := supervisor.stored_call(ledger.home, each.id):
+        if request := supervisor.stored_call(ledger.home, each):
             return request._replace(continues=run.id)
     raise UsageError("its call is not stored: it was mistyped, pruned, or made by an older release")
 

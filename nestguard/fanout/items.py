@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from nestguard import supervisor
 from nestguard.config import text
 from nestguard.fanout.template import column
 from nestguard.policy.outcomes import UsageError, one_line
@@ -206,10 +207,12 @@ def collect(
             raise UsageError(f"item {number} is empty, or holds a NUL character; fix or remove it")
         if (identity := tuple(values.get(key, "") for key in known)) not in positions:
             positions[identity] = []
-            name = file_name(values.get(naming, ""))
+            # Names reach the ledger, reports and notifications.
+            shown = supervisor.without_url_passwords(values.get(naming, ""))
+            name = file_name(shown)
             # macOS does not tell letter cases apart.
             name = f"{name}-{digest(identity)}" if name.casefold() in items else name
-            title = one_line(values.get(naming, ""), MAX_NAME_BYTES)
+            title = one_line(shown, MAX_NAME_BYTES)
             items[name.casefold()] = Item(name, title, values, positions[identity])
         positions[identity].append(number - 1)
     if repeats := len(every) - len(items):

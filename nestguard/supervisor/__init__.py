@@ -17,7 +17,7 @@ from nestguard.supervisor.git.settling import prune_worktree
 from nestguard.supervisor.inbox import queued_work, report_status
 from nestguard.supervisor.log import LogReader, parse_line
 from nestguard.supervisor.mailbox import explaining_sandbox, send_message
-from nestguard.supervisor.mask import Mask
+from nestguard.supervisor.mask import Mask, without_url_passwords
 from nestguard.supervisor.parent import (
     ancestors,
     calling_model,

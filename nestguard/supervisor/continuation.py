@@ -1,7 +1,7 @@
 """Matching a call with the earlier run that it continues, and choosing what becomes of that."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from nestguard.ledger import continuations, events, runs
 from nestguard.ledger.database import Ledger
@@ -30,7 +30,7 @@ def begin(supervisor: Supervisor) -> Step | None:
         supervisor.update(work=supervisor.run.work._replace(has_open_stdin=True))
         return None
     call = request._replace(read_prompt=plan.prompt) if plan.launch else request
-    _store(ledger, supervisor.run, call, above, supervisor.mask)
+    _store(ledger, supervisor.run, call, above, supervisor.mask, supervisor.env)
     is_inside_one = above and (above.continues or above.work.resumes)
     if not (request.continues or is_inside_one or plan.run.work.resumes):
         return None
@@ -78,11 +78,13 @@ def _take_worktree(supervisor: Supervisor, step: Step, earlier: Run) -> None:
         supervisor.update(worktree=old._replace(target=planned.target))
 
 
-def _store(ledger: Ledger, run: Run, call: Request, above: Run | None, mask: Mask) -> None:
+def _store(
+    ledger: Ledger, run: Run, call: Request, above: Run | None, mask: Mask, env: Mapping[str, str]
+) -> None:
     """Only the calls that nestguard may have to make again. A script makes its own."""
     is_ours = above is None or above.kind is Kind.CLAUDE
     if is_ours and not call.continues and (call.kind is not Kind.GROUP or call.wrapped):
-        stored.save_call(ledger.home, run.id, call, mask)
+        stored.save_call(ledger.home, run, call, mask, env)
 
 
 def refused(ledger: Ledger, run: Run, call: Request, ancestors: Sequence[Run], mask: Mask) -> Run:
@@ -94,7 +96,8 @@ def refused(ledger: Ledger, run: Run, call: Request, ancestors: Sequence[Run], m
         return run._replace(continues=call.continues, action=Action.REFUSE)
     if not call.verdict:
         with contextlib.suppress(OSError):  # Its folder is gone.
-            _store(ledger, run, call, ancestors[-1] if ancestors else None, mask)
+            env = call.caller.env if call.caller else {}
+            _store(ledger, run, call, ancestors[-1] if ancestors else None, mask, env)
     return run
 
 

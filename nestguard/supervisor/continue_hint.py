@@ -44,7 +44,7 @@ def _is_wanted(run: Run) -> bool:
 
 def _has_call(ledger: Ledger, root: Run) -> bool:
     try:
-        return stored.call_of(ledger.home, continuations.original(ledger, root).id) is not None
+        return stored.call_of(ledger.home, continuations.original(ledger, root)) is not None
     except UsageError:
         return False
 

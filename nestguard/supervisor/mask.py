@@ -11,7 +11,7 @@ MIN_SECRET_CHARS = 10
 MIN_WORD_CHARS = 4
 # No secret that is longer is kept whole at a cut.
 MAX_SECRET_BYTES = 8192
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|WEBHOOK|CUSTOM_HEADERS", re.I)
+_SECRET_NAME = re.compile(r"KEY(?!WORD|BOARD)|TOKEN|SECRET|PASSW|WEBHOOK|CUSTOM_HEADERS", re.I)
 # People choose these, so they can be short. PWD itself is a folder.
 _PASSWORD_NAME = re.compile(r"(PASSWORD|PASSWD|PASSPHRASE|(^|_)PASS|_PWD)$", re.I)
 _NO_PASSWORD = ("true", "false", "none", "null")
@@ -86,6 +86,10 @@ class Mask:
                 if found.end() > at:
                     return min(at, found.start())
         return max(0, at)
+
+
+def without_url_passwords(text: str) -> str:
+    return re.sub(_LOGIN, r"://\1@", text)
 
 
 def _encoded(text: str) -> bytes:

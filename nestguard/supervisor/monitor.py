@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from nestguard.claude.permissions import settings_variables
 from nestguard.config import paths, platform
 from nestguard.ledger import events, lifecycle, reservations, reset_waits, runs
 from nestguard.ledger.database import Ledger, LedgerError, LedgerGone
@@ -93,6 +94,8 @@ class Supervisor:
         self.env = {**inherited, **self.secrets.env}
         for table in self.secrets.variable_tables():
             self.mask.add_variables(table)
+        # A script can print what its `claude` has seen.
+        self.mask.add_variables(settings_variables(self.run.cwd, self.env))
         if not self.run.ancestor_ids:
             self.servers.enter_context(repairs.kept_by(ledger, self.run))
         if self.secrets.needs_vault:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from nestguard.claude import arguments
 from nestguard.claude.composing import Part
+from nestguard.claude.permissions import settings_variables
 from nestguard.config import paths
 from nestguard.policy.outcomes import UsageError
-from nestguard.policy.runs import Kind
+from nestguard.policy.runs import Kind, Run
 from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.process.env import inherited_env
 from nestguard.supervisor.request import Caller, Options, Prompt, Request
@@ -67,27 +68,29 @@ def output_of(home: str, run_id: str) -> Output | None:
     return Output(**json.loads(text)) if text else None
 
 
-def save_call(home: str, run_id: str, request: Request, mask: Mask) -> None:
+def save_call(home: str, run: Run, request: Request, mask: Mask, env: Mapping[str, str]) -> None:
     """A secret is stored as the name of its variable, and the caller's `env` as names alone."""
     call = request.wrapped or request
     if call.why_not_stored:
-        save_problem(home, run_id, call.why_not_stored)
+        save_problem(home, run.id, call.why_not_stored)
         return
     text = json.dumps(_as_json(call), ensure_ascii=False)
-    for name, value in os.environ.items():
+    variables = _variables(run, env)
+    (mask := Mask(mask)).add_variables(variables)
+    for name, value in variables.items():
         if value and mask.text(value) != value:
             spelled = json.dumps(value, ensure_ascii=False)[1:-1]
             text = text.replace(spelled, f"{_MARK}{name}{_MARK}")
     line = arguments.parse(call.argv if call.kind is Kind.CLAUDE else ())
     inline = [*line.values("--settings"), *line.values("--mcp-config")]
     if _holds_secret(text, mask) or any(map(_MAY_HOLD_SECRETS.search, inline)):
-        save_problem(home, run_id, _NOT_STORED)
+        save_problem(home, run.id, _NOT_STORED)
     else:
-        _write(home, run_id, CALL_FILE, text)
+        _write(home, run.id, CALL_FILE, text)
 
 
 def drop_call_with_secret(home: str, run_id: str, mask: Mask) -> None:
-    """The secrets in Claude Code's settings are known only once it has started."""
+    """Those of `--settings`, and an administrator's, are known only once `claude` has started."""
     if _holds_secret(_read(home, run_id, CALL_FILE) or "", mask):
         save_problem(home, run_id, _NOT_STORED)
 
@@ -138,19 +141,26 @@ def stdin_is_piped(*, or_empty: bool = False) -> bool:
     return False
 
 
-def call_of(home: str, run_id: str) -> Request | None:
+def call_of(home: str, run: Run) -> Request | None:
     """With its secrets fetched again. Raises a UsageError where it cannot be made again."""
-    if (text := _read(home, run_id, CALL_FILE)) is None:
+    if (text := _read(home, run.id, CALL_FILE)) is None:
         return None
-    text = re.sub(rf"{_MARK}(\w+){_MARK}", lambda name: json.dumps(_variable(name[1]))[1:-1], text)
-    saved = json.loads(text)
+    known = _variables(run, {})
+
+    def value_of(name: str) -> str:
+        if name not in known:
+            raise UsageError(f"its call used the variable {name}, which is not stored; export it")
+        return known[name]
+
+    marked = rf"{_MARK}([^{_MARK}]+){_MARK}"
+    saved = json.loads(re.sub(marked, lambda name: json.dumps(value_of(name[1]))[1:-1], text))
     if "problem" in saved:
         raise UsageError(saved["problem"])
     given = saved.pop("options").items()
     options: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value for name, value in given
     }
-    env = {name: _variable(name) for name in saved.pop("variables")}
+    env = {name: value_of(name) for name in saved.pop("variables")}
     return Request(
         kind=Kind(saved.pop("kind")),
         options=Options(**options, env=env or None),
@@ -161,10 +171,9 @@ def call_of(home: str, run_id: str) -> Request | None:
     )
 
 
-def _variable(name: str) -> str:
-    if name not in os.environ:
-        raise UsageError(f"its call used the variable {name}, which is not stored; export it")
-    return os.environ[name]
+def _variables(run: Run, env: Mapping[str, str]) -> dict[str, str]:
+    """Those that a continuation can fetch again. It replays a child with its parent's `env`."""
+    return {**settings_variables(run.callers_folder, os.environ), **os.environ, **env}
 
 
 def _prompt_of(saved: Mapping[str, Any] | None) -> Prompt | None:

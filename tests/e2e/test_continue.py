@@ -364,10 +364,35 @@ def test_secrets_are_not_stored_but_fetched_again(offline):
     assert go_on(offline, env=env).returncode == 0
 
 
-def test_a_secret_that_only_claudes_settings_name_is_not_stored(offline):
+@pytest.mark.parametrize("source", ["claude's settings", "the job's env"])
+def test_a_secret_in_a_childs_prompt_is_fetched_again(offline, source):
     secret = "made-up-secret-value"
-    write(offline.home / ".claude/settings.json", {"env": {"DEPLOY_TOKEN": secret}})
-    assert run(offline, "a", f"Deploy with {secret}", "--verify", "false").returncode == 1
+    if source == "the job's env":
+        configure(offline, f'[jobs.a]\nenv.DEPLOY_TOKEN = "{secret}"')
+    else:
+        write(offline.home / ".claude/settings.json", {"env": {"DEPLOY_TOKEN": secret}})
+    child = delegate("b", f"Deploy with {secret}", verify="test -f fix")
+    assert run(offline, "a", offline.api.script("a", child, DONE)).returncode == 1
+    write(offline.project / "fix", "")
+    assert go_on(offline).returncode == 0
+    assert [each.action for each in ledger_runs(offline, "b")][1:] == ["checked again"]
+    assert not files_holding(offline.state, secret)
+
+
+def test_a_script_that_prints_a_secret_of_claudes_settings_does_not_leak_it(offline):
+    secret = "made-up-secret-value"
+    write(offline.project / ".claude/settings.local.json", {"env": {"DEPLOY_TOKEN": secret}})
+    line = f"claude -p '{offline.api.script('a', say(secret))}'; exit 1"
+    done = offline.nestguard("exec", "--label", "x", "--", "sh", "-c", line)
+    assert done.stdout.startswith(secret) and "[secret]" in done.stderr
+    assert not files_holding(offline.state, secret)
+
+
+def test_a_call_with_a_secret_that_cannot_be_fetched_again_is_not_stored(offline):
+    secret = "made-up-secret-value"
+    flag = ["--settings", str(write(offline.home / "ci.json", {"env": {"DEPLOY_TOKEN": secret}}))]
+    done = run(offline, "a", f"Deploy with {secret}", "--verify", "false", claude=flag)
+    assert done.returncode == 1
     assert not files_holding(offline.state, secret)
     assert "may hold a secret" in go_on(offline).stderr
 

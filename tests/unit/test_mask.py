@@ -21,6 +21,11 @@ def test_a_password_that_is_an_ordinary_word_leaves_other_text_alone():
     assert masked == "postgres is down: postgres://postgres:[secret]@db:5432/x"
 
 
+def test_keywords_are_no_key():
+    (mask := Mask()).add_variables({"SEO_KEYWORDS": "garden chairs", "SEO_KEY": "made-up-value"})
+    assert mask.text("garden chairs, made-up-value") == "garden chairs, [secret]"
+
+
 def test_a_port_is_no_password():
     url = "https://host:8080/people/ann@example.com"
     assert mask_for(url).text(url) == url

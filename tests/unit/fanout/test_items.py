@@ -93,3 +93,10 @@ def test_whatever_a_spreadsheet_writes_is_read_back(tmp_path, rows, separator):
     saved = io.StringIO()
     csv.writer(saved, delimiter=separator).writerows([("file", "title"), *rows])
     assert prompts(tmp_path / "i.csv", saved.getvalue()) == [f"{a}: {b}" for a, b in rows]
+
+
+def test_a_name_leaves_out_the_password_of_a_url():
+    urls = [f"postgres://app:hunter{number}@db/x" for number in (1, 2)]
+    first, second = items.collect(urls, [""], [], [])
+    assert (first.title, first.values[""]) == ("postgres://app@db/x", urls[0])
+    assert first.name != second.name and "hunter" not in first.name + second.name
