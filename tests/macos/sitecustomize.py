@@ -3,6 +3,7 @@
 import os
 import resource
 import socket
+import sys
 
 import psutil
 
@@ -15,7 +16,9 @@ _getsockopt = socket.socket.getsockopt
 
 def environ(process):
     """The kernel hides the variables of system programs, and psutil may fail over that."""
-    if process.exe().startswith(("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")):
+    # Debian's Python is in /usr/bin. A Mac's Python of this version is no system program.
+    is_python = process.exe() == os.path.realpath(sys.executable)
+    if process.exe().startswith(("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")) and not is_python:
         if process.pid % 2:
             raise SystemError("proc_environ returned a result with an exception set")
         return {}
