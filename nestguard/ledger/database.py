@@ -139,7 +139,9 @@ class Ledger:
     def _connection(self) -> sqlite3.Connection:
         if self._db is None:
             self.require_in_place()
-            db = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(
+                self.path, timeout=0, isolation_level=None, check_same_thread=False
+            )
             try:
                 db.execute("PRAGMA synchronous = NORMAL")
             except sqlite3.Error:

@@ -18,7 +18,7 @@ def migrate(path: str, target: int) -> bool:
         # The switch to WAL ignores the busy timeout, so racing creators take turns here.
         with (
             FileLock(f"{path}.lock", timeout=0, mode=0o600),
-            contextlib.closing(sqlite3.connect(path, 0.2, isolation_level=None)) as db,
+            contextlib.closing(sqlite3.connect(path, timeout=0.2, isolation_level=None)) as db,
         ):
             if Path(path).stat().st_size == 0:
                 # A deleted ledger's index, which its live runs may still be writing to.
