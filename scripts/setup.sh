@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.." || exit
 
 if ! cmp -s pyproject.toml .venv/installed-pyproject.toml; then
   if [ ! -x .venv/bin/python ]; then
-    for python in "${PYTHON:-python3}" python3.14 python3.13 python3.12 python3.11 ''; do
+    for python in "${PYTHON:-python3}" python3.15 python3.14 python3.13 python3.12 python3.11 ''; do
       if [ -z "$python" ]; then
         echo "nestguard needs Python 3.11 or later; install it, or name it in PYTHON" >&2
         exit 1

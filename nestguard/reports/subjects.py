@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -91,7 +90,7 @@ def _shortened(texts: Collection[str], room: int) -> dict[str, str]:
         for text, short in shown.items():
             alike[short].append(text)
         for group in (each for each in alike.values() if len(each) > 1):
-            shared = os.path.commonprefix(group)  # noqa: RUF071 (these are not paths)
+            shared = _shared_start(min(group), max(group))
             # With the last shared words, as in "chapter 2".
             near = cut(shared[::-1], room * 2 // 5).removesuffix("…")[::-1]
             start = len(shared) - len(re.sub(r"^.*?[ /]", "", near))
@@ -99,6 +98,11 @@ def _shortened(texts: Collection[str], room: int) -> dict[str, str]:
                 head = cut(text[starts[text] :], room // 3).rstrip("… ")
                 shown[text], starts[text] = cut(f"{head}…{text[start:]}", room), start
     return shown
+
+
+def _shared_start(first: str, last: str) -> str:
+    differences = (at for at, char in enumerate(first) if char != last[at])
+    return first[: next(differences, None)]
 
 
 def cut(text: str, room: int) -> str:
