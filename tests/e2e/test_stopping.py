@@ -57,8 +57,9 @@ def start_three_levels(offline, *options, **popen):
 def assert_cleared(offline):
     wait_for(lambda: not processes(offline), 10)
     assert all(each.ended for each in ledger_runs(offline))
-    # A response that was on its way when the stop came may have been cut off.
-    assert 0 <= round(offline.api.billed_usd - recorded_usd(offline), 6) <= 0.01
+    # A response that was on its way when the stop came may have been cut off. Claude Code then
+    # counts the few tokens that it got, which the scripted API does not bill.
+    assert -0.001 <= round(offline.api.billed_usd - recorded_usd(offline), 6) <= 0.01
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
