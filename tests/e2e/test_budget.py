@@ -138,7 +138,8 @@ def test_a_root_that_forgets_to_answer_is_stopped_within_the_overrun(offline):
 
 
 def test_runs_without_hooks_keep_to_the_budget_too(offline):
-    offline.api.script("", bash("true", usd=0.2, seconds=0.05))
+    # Nothing can hold such a run's next request, so the stop needs the time of a real response.
+    offline.api.script("", bash("true", usd=0.2, seconds=0.5))
     items = ["a", "b", "c", "d", "--", "-p", "{}", "--bare", "--allowedTools", "Bash"]
     assert offline.nestguard("map", "--label", "m", "--tree-budget", "4", *items).returncode == 3
     assert 3 <= offline.api.billed_usd <= 4.4

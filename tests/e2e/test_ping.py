@@ -30,11 +30,13 @@ class Monitor(ThreadingHTTPServer):
     def __init__(self):
         self.pings, self.status, self.takes_start = [], 200, threading.Event()
         self.takes_start.set()
+        self.has_start = threading.Event()
         monitor = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self):
                 if "/start" in self.path:
+                    monitor.has_start.set()
                     monitor.takes_start.wait(30)
                 monitor.pings.append(self.path)
                 self.send_response(monitor.status)
@@ -90,7 +92,7 @@ def test_a_slow_start_delays_no_work_and_stays_first_after_a_kill(offline, monit
     configure(offline, f"{monitor.table}[jobs.a]\ncommand = 'touch working; sleep 60'")
     monitor.takes_start.clear()
     with offline.start("job", "run", "a") as first:
-        wait_for((offline.project / "working").exists)
+        wait_for(lambda: (offline.project / "working").exists() and monitor.has_start.is_set())
         first.kill()
     wait_for(lambda: ledger_runs(offline)[0].ended)
     time.sleep(0.7)  # An end that did not wait would arrive in this time.
