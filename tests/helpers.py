@@ -62,6 +62,16 @@ def configure(offline, toml):
     return path
 
 
+def give_secret(offline, source, label, name, secret):
+    """As a variable of the runs of `label`. Returns the flags that their `claude` needs for it."""
+    if source == "the job's env":
+        configure(offline, f'[jobs.{label}]\nenv.{name} = "{secret}"')
+        return []
+    file = {"claude's settings": ".claude/settings.json", "--settings": "ci.json"}[source]
+    path = write(offline.home / file, {"env": {name: secret}})
+    return ["--settings", str(path)] if source == "--settings" else []
+
+
 def stand_in(offline, **behaviour):
     """Variables that swap the real CLI for one with the faults in `behaviour`."""
     command = shlex.join([sys.executable, "-IS", str(STAND_IN), json.dumps(behaviour)])

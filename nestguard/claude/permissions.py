@@ -66,9 +66,10 @@ def read_settings(
 def settings_variables(cwd: str, env: Mapping[str, str]) -> dict[str, str]:
     """What the settings files would give a `claude` there. A run reports a broken file itself."""
     found: dict[str, str] = {}
-    with contextlib.suppress(UsageError):
-        for _, settings in read_settings(cwd, arguments.parse(()), env):
-            found.update((name, str(value)) for name, value in table(settings.get("env")).items())
+    for source in ("user", "project", "local"):
+        with contextlib.suppress(UsageError):
+            for _, settings in read_settings(cwd, arguments.parse(()), env, source):
+                found |= {name: str(value) for name, value in table(settings.get("env")).items()}
     return found
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import shlex
@@ -13,10 +12,10 @@ from typing import Any, Literal, NamedTuple
 
 from nestguard import supervisor
 from nestguard.claude import login, program, settings_file
+from nestguard.claude.permissions import settings_variables
 from nestguard.config import platform
 from nestguard.config.load import find_files
 from nestguard.config.settings import Settings
-from nestguard.config.text import read_text
 from nestguard.jobs import bypasses, catalog, installing, overview, tool_use
 from nestguard.jobs.importing import finding
 from nestguard.jobs.importing.origins import Doubles
@@ -264,10 +263,8 @@ def _claude_settings(settings: Settings) -> Iterator[Finding]:
 
 def _bash_timeout(tree_seconds: float) -> Finding:
     """Inside a tree nestguard sets this itself, but it cannot for the session at the top."""
-    own, value = user_folder() / "settings.json", os.environ.get(BASH_TIMEOUT_VARIABLE, "")
-    for path in (own, ".claude/settings.json", ".claude/settings.local.json"):
-        with contextlib.suppress(UsageError, ValueError, KeyError, TypeError):
-            value = str(json.loads(read_text(str(path)))["env"][BASH_TIMEOUT_VARIABLE])
+    own, env = user_folder() / "settings.json", supervisor.inherited_env()
+    value = {**env, **settings_variables(os.getcwd(), env)}.get(BASH_TIMEOUT_VARIABLE, "")
     milliseconds = int(value) if value.isdecimal() else DEFAULT_BASH_TIMEOUT_MS
     waits = f"an interactive Claude Code waits {format_seconds(milliseconds / 1000)} for a child"
     if milliseconds >= (needed := round(tree_seconds * 1000)):

@@ -23,7 +23,6 @@ from nestguard.supervisor import inbox, recovery, repairs, status
 from nestguard.supervisor.call import new_run
 from nestguard.supervisor.finalize import finalize
 from nestguard.supervisor.log import RunLog
-from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.plan import Plan
 from nestguard.supervisor.process.awake import kept_awake
 from nestguard.supervisor.process.env import inherited_env
@@ -63,7 +62,7 @@ class Supervisor:
         self.on_move: Callable[[str], None] = lambda folder: None
         #: Names what is at work now, for the verdict of a timeout.
         self.describe_running: Callable[[], Sequence[str]] = tuple
-        self.mask = Mask(plan.request.caller.mask if plan.request.caller else None)
+        self.mask = plan.request.new_mask()
         self.log = RunLog(ledger, self.run.id, self.mask)
         resources.callback(self.log.close)
         with ledger.reporting_errors():

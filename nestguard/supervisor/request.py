@@ -267,6 +267,10 @@ class Request(NamedTuple):
     grants: Mapping[str, Grant] | None = None
     grant: Grant = Grant()
 
+    def new_mask(self) -> Mask:
+        """With the secrets that its caller knows."""
+        return Mask(self.caller.mask if self.caller else None)
+
     def with_options(self, **changes: Any) -> "Request":
         return self._replace(options=self.options._replace(**changes))
 

@@ -27,7 +27,6 @@ from nestguard.supervisor import (
 )
 from nestguard.supervisor.checks import run_checks, snapshot_protected
 from nestguard.supervisor.finalize import announce_start, finalize, notify_without_ledger
-from nestguard.supervisor.mask import Mask
 from nestguard.supervisor.merge import merge_if_ok
 from nestguard.supervisor.monitor import Supervisor
 from nestguard.supervisor.plan import Plan, describe, make_plan, refused_run
@@ -140,7 +139,7 @@ def _refuse(
     ledger: Ledger, request: Request, ancestors: Sequence[Run], verdict: Verdict, listener: Listener
 ) -> Result:
     run = refused_run(ledger, request, ancestors)
-    mask = Mask(request.caller.mask if request.caller else None)
+    mask = request.new_mask()
     mask.add_variables({**os.environ, **(request.options.env or {})})
     missing = tuple(rule for rule in verdict.missing_rules if mask.text(rule) == rule)
     verdict = verdict._replace(reason=mask.text(verdict.reason), missing_rules=missing)

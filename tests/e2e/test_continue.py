@@ -10,6 +10,7 @@ from helpers import (
     call,
     configure,
     files_holding,
+    give_secret,
     ledger_runs,
     processes,
     recorded_usd,
@@ -367,10 +368,7 @@ def test_secrets_are_not_stored_but_fetched_again(offline):
 @pytest.mark.parametrize("source", ["claude's settings", "the job's env"])
 def test_a_secret_in_a_childs_prompt_is_fetched_again(offline, source):
     secret = "made-up-secret-value"
-    if source == "the job's env":
-        configure(offline, f'[jobs.a]\nenv.DEPLOY_TOKEN = "{secret}"')
-    else:
-        write(offline.home / ".claude/settings.json", {"env": {"DEPLOY_TOKEN": secret}})
+    give_secret(offline, source, "a", "DEPLOY_TOKEN", secret)
     child = delegate("b", f"Deploy with {secret}", verify="test -f fix")
     assert run(offline, "a", offline.api.script("a", child, DONE)).returncode == 1
     write(offline.project / "fix", "")
@@ -390,7 +388,7 @@ def test_a_script_that_prints_a_secret_of_claudes_settings_does_not_leak_it(offl
 
 def test_a_call_with_a_secret_that_cannot_be_fetched_again_is_not_stored(offline):
     secret = "made-up-secret-value"
-    flag = ["--settings", str(write(offline.home / "ci.json", {"env": {"DEPLOY_TOKEN": secret}}))]
+    flag = give_secret(offline, "--settings", "a", "DEPLOY_TOKEN", secret)
     done = run(offline, "a", f"Deploy with {secret}", "--verify", "false", claude=flag)
     assert done.returncode == 1
     assert not files_holding(offline.state, secret)

@@ -8,6 +8,7 @@ from helpers import (
     call,
     configure,
     files_holding,
+    give_secret,
     ledger_events,
     ledger_runs,
     processes,
@@ -231,18 +232,15 @@ def test_a_mention_attaches_only_what_the_parent_could_read(offline, tools, clau
     assert words is None or words in done.stdout
 
 
-@pytest.mark.parametrize("source", ["claude's settings", "the job's env"])
+@pytest.mark.parametrize("source", ["claude's settings", "the job's env", "--settings"])
 def test_a_secret_in_a_childs_prompt_is_not_stored_while_it_waits_or_is_refused(offline, source):
     secret = "hunter2-hunter2"
-    if source == "the job's env":
-        configure(offline, f'[jobs.boss]\nenv = {{ DB_PASSWORD = "{secret}" }}')
-    else:
-        write(offline.home / ".claude/settings.json", {"env": {"DB_PASSWORD": secret}})
+    flags = give_secret(offline, source, "boss", "DB_PASSWORD", secret)
     worker = offline.api.script("w", bash("until [ -e go ]; do sleep 0.05; done"), DONE)
     calls = [delegate(label, f"{worker} {secret}", allowed_tools=["Bash"]) for label in "ab"]
     refused = delegate("c", secret, allowed_tools=["WebFetch"])
     prompt = offline.api.script("boss", together(*calls, refused), DONE, DONE)
-    with offline.start(*run_args("boss", prompt, "--max-parallel", "1")) as root:
+    with offline.start(*run_args("boss", prompt, "--max-parallel", "1", claude=flags)) as root:
         wait_for(lambda: ledger_events(offline, "waiting") and offline.api.seen("w"))
         wait_for(lambda: [each for each in ledger_runs(offline, "c") if each.ended])
         assert offline.nestguard("tree", "--json").stdout.count("]] [secret]") == 2
